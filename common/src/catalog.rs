@@ -1,0 +1,168 @@
+//! The cluster's catalog, as Raft stores it.
+//!
+//! It says where rows live and nothing more. Names, columns and types stay in PostgreSQL's own catalogs.
+
+use crate::ids::{ColocationId, DatabaseId, GroupId, NamespaceId, SchemaVersion, ShardId, TableId};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Catalog {
+    /// Proves to the helper functions inside PostgreSQL that a call comes from a daemon. Empty until the first worker
+    /// registers.
+    pub cluster_key: Secret,
+    pub groups: BTreeMap<GroupId, Group>,
+    /// A database with no distributed or reference table may be absent.
+    pub databases: BTreeMap<DatabaseId, Arc<Database>>,
+    pub schema_version: SchemaVersion,
+    /// The one schema change that is being committed.
+    pub pending: Option<PendingChange>,
+    /// Rises each time a worker starts, so that its stamps exceed all earlier ones.
+    pub era: u64,
+}
+
+/// Text that never shows in a log.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(pub String);
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    /// The name of its primary worker.
+    pub name: String,
+    /// `host:port` of that worker's gRPC service.
+    pub address: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Database {
+    /// A table that is absent lives whole in the home group.
+    pub tables: BTreeMap<TableId, Distribution>,
+    pub colocations: BTreeMap<ColocationId, Arc<Colocation>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Distribution {
+    /// A whole copy in every group.
+    Reference,
+    /// Rows go to the shard whose range holds the hash of the key. A NULL key hashes to 0.
+    Hash {
+        colocation: ColocationId,
+        /// The key's column number in the home group.
+        key: i16,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Colocation {
+    /// Names the hash operator family of the keys, such as `integer_ops`. Equal keys of one family hash alike.
+    pub key_family: String,
+    /// Whether tables join it when they ask for no co-location in particular.
+    pub is_default: bool,
+    /// In order of hash. Together they cover every 32-bit value.
+    pub shards: Vec<Shard>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shard {
+    pub id: ShardId,
+    pub min_hash: i32,
+    pub max_hash: i32,
+    pub group: GroupId,
+}
+
+/// A schema change that Raft has recorded and the home group's decision row will settle.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PendingChange {
+    /// The schema version that follows it, whether it commits or not.
+    pub version: SchemaVersion,
+    /// The name under which the transaction was prepared.
+    pub prepared_name: String,
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    /// Records or replaces how a table is distributed.
+    Distribute {
+        database: DatabaseId,
+        table: TableId,
+        distribution: Distribution,
+    },
+    /// The table was dropped, or is whole in the home group again.
+    Forget {
+        database: DatabaseId,
+        table: TableId,
+    },
+    /// A database was made from a template, shards and all.
+    CopyDatabase {
+        template: DatabaseId,
+        database: DatabaseId,
+    },
+    DropDatabase {
+        database: DatabaseId,
+    },
+}
+
+impl Catalog {
+    pub fn database(&self, id: DatabaseId) -> Arc<Database> {
+        self.databases.get(&id).cloned().unwrap_or_default()
+    }
+
+    pub fn apply(&mut self, change: &Change) {
+        match *change {
+            Change::Distribute { database, table, distribution } => {
+                self.database_mut(database).tables.insert(table, distribution);
+            }
+            Change::Forget { database, table } => {
+                self.database_mut(database).tables.remove(&table);
+            }
+            Change::CopyDatabase { template, database } => {
+                self.databases.insert(database, self.database(template));
+            }
+            Change::DropDatabase { database } => {
+                self.databases.remove(&database);
+            }
+        }
+    }
+
+    /// Ends the pending change, if it is the one that leads to `version`.
+    pub fn settle(&mut self, version: SchemaVersion, committed: bool) {
+        let Some(pending) = self.pending.take_if(|pending| pending.version == version) else { return };
+        self.schema_version = version;
+        if committed {
+            pending.changes.iter().for_each(|change| self.apply(change));
+        }
+    }
+
+    pub fn database_mut(&mut self, id: DatabaseId) -> &mut Database {
+        Arc::make_mut(self.databases.entry(id).or_default())
+    }
+}
+
+impl Colocation {
+    pub fn shard_for(&self, hash: i32) -> &Shard {
+        &self.shards[self.shards.partition_point(|shard| shard.max_hash < hash)]
+    }
+}
+
+/// The hidden schema that holds one shard of each table in a user's schema. It needs no quoting.
+#[derive(Clone, Copy, Debug)]
+pub struct ShardSchema(pub ShardId, pub NamespaceId);
+
+impl ShardSchema {
+    pub const PREFIX: &str = "howdah_shard_";
+}
+
+impl std::fmt::Display for ShardSchema {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{}_{}", Self::PREFIX, self.0, self.1)
+    }
+}

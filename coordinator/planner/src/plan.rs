@@ -1,0 +1,191 @@
+//! What the planner hands to the executor.
+//!
+//! A plan is a tree of SQL fragments, so PostgreSQL evaluates every expression. Routing is resolved at execution, so
+//! one cached plan serves all parameters.
+
+use howdah_common::ids::{ColocationId, NamespaceId, TableId};
+
+/// How to run one `SELECT`, `INSERT`, `UPDATE`, `DELETE` or `MERGE`.
+///
+/// The client is told the column names and types that PostgreSQL gives the original text, so a plan's rows must have
+/// those types, and may have any names.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub step: Step,
+    pub command: Command,
+    /// Values that the executor appends to the statement's own parameters.
+    pub supplied: Vec<Supplied>,
+    /// How many parameters the statement has of its own.
+    pub own_parameters: usize,
+    /// The statement names nothing that is distributed or hidden, so the home group can run its text unchanged.
+    /// `step` then differs from that text only by the supplied clock.
+    pub is_plain: bool,
+    pub effects: Effects,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Select,
+    Insert,
+    Update,
+    Delete,
+    Merge,
+}
+
+/// What a statement may do besides returning rows and writing its target.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Effects {
+    /// It may run code that the planner cannot see (a user's function, trigger, policy, default or check), or a
+    /// built-in function with side effects. So it may write, and may leave state on its connection.
+    pub opaque: bool,
+    /// It locks rows or has a data-modifying CTE.
+    pub locks_rows: bool,
+    /// The reference tables that it names as a target. Only the home group's copies are written by `step`.
+    pub reference_targets: Vec<TableId>,
+    /// It may change settings, by `set_config` or through a function whose source does.
+    pub settings: Option<SettingChanges>,
+    /// It calls `nextval`, `setval`, `currval` or `lastval` in the home group.
+    pub uses_sequences: bool,
+    /// It calls a function, such as `create_distributed_table`, that leaves requests for the coordinator.
+    pub administers: bool,
+    /// It reads a view, such as `citus_shards`, whose rows the coordinator provides.
+    pub reads_metadata: bool,
+    /// A literal such as `'today'` is fixed when the text is parsed, so nothing prepared from it may be reused.
+    pub parse_time_literals: bool,
+}
+
+/// Which settings to read back after a statement.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SettingChanges {
+    pub names: Vec<String>,
+    /// Parameters whose values are names.
+    pub parameters: Vec<usize>,
+    /// Some name is computed, so every setting that PostgreSQL lists must be checked too.
+    pub computed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Supplied {
+    /// A `timestamptz`: the transaction's `now()`. NULL where the group's own `now()` is that value.
+    TransactionTime,
+    /// A `timestamptz`: when the coordinator received the statement.
+    StatementTime,
+    /// A `bigint`: the next value of this sequence of the home group. Values are drawn in the order of the list.
+    NextValue { sequence: u32 },
+}
+
+/// One step of a distributed plan. Rows stream from the leaves to the client.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Delivers every input and then runs the fragment. Rows of different shards interleave in any order.
+    Run(Fragment),
+    /// Runs `sql` on one shard if every key falls in it, which keeps the order of its rows. Else runs `otherwise`.
+    IfOneShard { colocation: ColocationId, keys: Keys, sql: Sql, otherwise: Box<Step> },
+    /// Runs `head`, the comma-separated rows whose key a shard owns, and `tail`, on each shard that owns one.
+    /// `keys` has one value for each row. Runs `otherwise` if a key cannot be hashed.
+    InsertRows { colocation: ColocationId, keys: Keys, head: Sql, rows: Vec<Sql>, tail: Sql, otherwise: Box<Step> },
+    /// Fails with `0A000`. It stands where only some parameter values are refused.
+    Refuse { what: String, hint: String },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fragment {
+    pub target: Target,
+    /// One statement with no semicolon or trailing comment. For several shards of a group, the executor joins the
+    /// copies into one statement: a read as `(…) UNION ALL (…)`, a write as `WITH … AS (… RETURNING …)`.
+    pub sql: Sql,
+    pub access: Access,
+    /// Inputs that are reads with no inputs of their own are all read in one snapshot.
+    pub inputs: Vec<Input>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    /// An `INSERT`, `UPDATE` or `DELETE`, with or without a `RETURNING` list.
+    Write {
+        returning: bool,
+    },
+    /// A write that cannot stand inside `WITH`, such as `MERGE`, so each shard gets a statement of its own.
+    TopLevelWrite,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Home,
+    /// Any one group: the fragment reads only inputs and reference tables.
+    AnyGroup,
+    /// Each shard that owns one of `keys`, or all of them. At least one shard runs, even when no key is given.
+    Shards {
+        colocation: ColocationId,
+        keys: Option<Keys>,
+    },
+}
+
+/// Rows that enter a fragment where its SQL says [`Part::Input`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Input {
+    pub source: Step,
+    /// The names under which the fragment sees the source's columns. The executor asks PostgreSQL for their types
+    /// and collations, and refuses pseudo-types such as `record`.
+    pub columns: Vec<String>,
+    /// The source reads plain columns of one table, so domains can be restored. Otherwise their base types stand in.
+    pub keeps_domains: bool,
+    pub delivery: Delivery,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// Every copy of the fragment sees every row.
+    Whole,
+    /// The source has one more column after `columns`, an `int4` hash that is never NULL. Each shard sees the rows
+    /// in its range, in the source's order, and a shard with none does not run.
+    ByHash,
+}
+
+/// SQL text with holes that are filled for each task.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sql(pub Vec<Part>);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    Text(String),
+    /// The name of the hidden schema in which the task's shard keeps this user schema's tables.
+    ShardSchema(NamespaceId),
+    /// A parameter, counted from 0 over the statement's own and then the supplied ones. It has the type that
+    /// PostgreSQL gave it in the original text.
+    Parameter(usize),
+    /// A parenthesised `SELECT` of one of the fragment's inputs. It needs an alias.
+    Input(usize),
+}
+
+/// Values of a shard key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Keys {
+    /// The key column's type, or its base type.
+    pub key_type: u32,
+    pub values: Vec<KeyValue>,
+    /// Asks any group for the hashes that the coordinator cannot work out: one `int4` row for each key, in order.
+    /// A NULL means that the key says nothing about the shard.
+    pub hashes: Option<Sql>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum KeyValue {
+    /// A constant whose hash is known.
+    Hashed(i32),
+    Parameter(usize),
+    /// Each element of an array parameter.
+    ArrayParameter(usize),
+    /// Only PostgreSQL can evaluate it.
+    Computed,
+}
+
+/// A bound parameter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Parameter {
+    /// The type's object id in the home group.
+    pub type_id: u32,
+    pub binary: bool,
+    pub value: Option<bytes::Bytes>,
+}

@@ -1,0 +1,1 @@
+//! The coordinator daemon: it plans statements, routes them to workers and passes rows on.

@@ -1,0 +1,7 @@
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=howdah");
+    let mut files = std::fs::read_dir("howdah")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.sort();
+    tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(files, ["."])?)?;
+    Ok(())
+}

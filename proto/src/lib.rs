@@ -1,0 +1,6 @@
+//! The code generated from the `.proto` files in `howdah/`.
+
+/// From workers to coordinators.
+pub mod cluster {
+    tonic::include_proto!("howdah.cluster");
+}
