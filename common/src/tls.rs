@@ -1,5 +1,9 @@
 //! Mutual TLS between daemons.
 
+mod authority;
+
+pub use authority::Authority;
+
 use anyhow::Context;
 use std::path::Path;
 use std::time::Duration;
