@@ -2,8 +2,10 @@
 
 pub mod catalog;
 pub mod error;
+pub mod files;
 pub mod frame;
 pub mod ids;
+pub mod process;
 pub mod quote;
 pub mod telemetry;
 pub mod tls;

@@ -1,0 +1,201 @@
+//! Starts a worker's own PostgreSQL and keeps it running.
+
+mod account;
+mod directory;
+mod processes;
+mod programs;
+mod settings;
+
+pub use directory::data_directory;
+pub use processes::end_postgres;
+pub use programs::Programs;
+pub use settings::Setting;
+
+use account::Account;
+use anyhow::{Context, bail};
+use directory::Directory;
+use howdah_common::files;
+use processes::PidFile;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::process::Child;
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+/// Without TCP the port only names the socket, and each server has a socket directory of its own.
+const SOCKET_PORT: u16 = 5432;
+const READY_POLL: Duration = Duration::from_millis(5);
+const RESTART_DELAY: Duration = Duration::from_millis(200);
+const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(5);
+
+/// How a worker runs its PostgreSQL.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct PostgresConfig {
+    /// File whose first line becomes the password of the superuser `postgres` when the data is first made
+    #[arg(long, value_name = "FILE")]
+    pub superuser_password_file: Option<PathBuf>,
+
+    /// A PostgreSQL setting; may be repeated
+    #[arg(long = "pg-setting", value_name = "NAME=VALUE")]
+    pub settings: Vec<Setting>,
+
+    /// Directory of PostgreSQL's programs [default: found on PATH, through pg_config or in the usual places]
+    #[arg(long, value_name = "DIR")]
+    pub pg_bin: Option<PathBuf>,
+
+    /// Also accept password logins on this loopback port.
+    #[arg(skip)]
+    pub loopback_port: Option<u16>,
+}
+
+/// A running PostgreSQL. Dropping it shuts the server down, as [`Supervisor::stop`] does, but blocks meanwhile.
+pub struct Supervisor {
+    server: Arc<Server>,
+    stopping: CancellationToken,
+}
+
+impl Supervisor {
+    /// Returns once PostgreSQL accepts connections, with no process left of an earlier run on this directory.
+    pub async fn start(directory: &Path, config: &PostgresConfig) -> anyhow::Result<Supervisor> {
+        let (directory, config) = (directory.to_owned(), config.clone());
+        let server = Arc::new(spawn_blocking(move || Server::prepare(&directory, &config)).await??);
+        let supervisor = Supervisor { server: server.clone(), stopping: CancellationToken::new() };
+        let postmaster = server.launch(&supervisor.stopping).await?;
+        tokio::spawn(server.keep_running(postmaster, supervisor.stopping.clone()));
+        Ok(supervisor)
+    }
+
+    /// Any role may log in through the socket here without a password. Only this account and PostgreSQL's can reach it.
+    pub fn socket_directory(&self) -> &Path {
+        &self.server.socket_directory
+    }
+
+    pub fn port(&self) -> u16 {
+        self.server.port
+    }
+
+    pub async fn stop(self) {
+        if let Err(error) = spawn_blocking(move || drop(self)).await {
+            tracing::error!("could not stop PostgreSQL: {error}");
+        }
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.stopping.cancel();
+        if let Err(error) = self.server.shut_down() {
+            tracing::error!("could not stop PostgreSQL: {error:#}");
+        }
+    }
+}
+
+/// All that it takes to launch the postmaster, any number of times.
+struct Server {
+    directory: Directory,
+    programs: Programs,
+    account: Account,
+    socket_directory: PathBuf,
+    port: u16,
+    settings: Vec<Setting>,
+    /// Held from the check for a stop until the new postmaster is recorded, so that no launch slips past a stop.
+    postmaster_pid: parking_lot::Mutex<Option<u32>>,
+}
+
+impl Server {
+    fn prepare(path: &Path, config: &PostgresConfig) -> anyhow::Result<Server> {
+        let directory = Directory::open(path)?;
+        let programs = Programs::find(config.pg_bin.as_deref(), directory.postgres_version()?)?;
+        let account = Account::for_data(&directory.data())?;
+        end_postgres(&directory.data())?;
+        let socket_directory = directory.make_socket_directory(&account)?;
+        if !directory.data().exists() {
+            let password_file = config.superuser_password_file.as_deref();
+            directory
+                .initialize(&programs, &account, password_file, &socket_directory)
+                .inspect_err(|_| directory.remove_socket_directory())?;
+        }
+        let port = config.loopback_port.unwrap_or(SOCKET_PORT);
+        let settings = settings::for_server(config, &socket_directory, port);
+        Ok(Server { directory, programs, account, socket_directory, port, settings, postmaster_pid: None.into() })
+    }
+
+    /// Starts a postmaster and waits, however long crash recovery takes, until it accepts connections.
+    async fn launch(&self, stopping: &CancellationToken) -> anyhow::Result<Child> {
+        let log = files::append_private(&self.directory.log())?;
+        let log_start = log.metadata()?.len();
+        let mut command = self.account.command_on(&self.programs.path("postgres"), &self.directory.data())?;
+        for setting in &self.settings {
+            command.arg("-c").arg(setting.to_string());
+        }
+        command.stdout(Stdio::null()).stderr(log);
+
+        let mut postmaster = {
+            let mut recorded = self.postmaster_pid.lock();
+            anyhow::ensure!(!stopping.is_cancelled(), "the worker is stopping");
+            self.remove_lock_files()?;
+            let postmaster = tokio::process::Command::from(command).spawn().context("cannot run postgres")?;
+            *recorded = postmaster.id();
+            postmaster
+        };
+        while !PidFile::read(&self.directory.data()).is_some_and(|file| file.ready) {
+            if let Ok(status) = tokio::time::timeout(READY_POLL, postmaster.wait()).await {
+                *self.postmaster_pid.lock() = None;
+                let said = files::last_lines(&self.directory.log(), log_start);
+                bail!("PostgreSQL did not start ({}):\n{said}", status?);
+            }
+        }
+        tracing::info!(pid = postmaster.id(), version = self.programs.version(), "PostgreSQL is ready");
+        Ok(postmaster)
+    }
+
+    /// PostgreSQL believes a lock file whenever its pid exists, be that a zombie or a stranger. We know better.
+    fn remove_lock_files(&self) -> anyhow::Result<()> {
+        files::remove_if_present(&self.directory.data().join(PidFile::NAME))?;
+        files::remove_if_present(&self.socket_directory.join(format!(".s.PGSQL.{}.lock", self.port)))
+    }
+
+    async fn keep_running(self: Arc<Self>, mut postmaster: Child, stopping: CancellationToken) {
+        loop {
+            let status = postmaster.wait().await;
+            *self.postmaster_pid.lock() = None;
+            if stopping.is_cancelled() {
+                return;
+            }
+            tracing::warn!(?status, "PostgreSQL has exited; starting it again");
+            match stopping.run_until_cancelled(self.relaunch(&stopping)).await {
+                Some(restarted) => postmaster = restarted,
+                None => return,
+            }
+        }
+    }
+
+    async fn relaunch(&self, stopping: &CancellationToken) -> Child {
+        let mut delay = RESTART_DELAY;
+        loop {
+            tokio::time::sleep(delay).await;
+            let attempt = async {
+                let data = self.directory.data();
+                spawn_blocking(move || end_postgres(&data)).await??;
+                self.launch(stopping).await
+            };
+            match attempt.await {
+                Ok(postmaster) => return postmaster,
+                Err(error) => tracing::error!("{error:#}"),
+            }
+            delay = (delay * 2).min(LONGEST_RESTART_DELAY);
+        }
+    }
+
+    fn shut_down(&self) -> anyhow::Result<()> {
+        let data = self.directory.data();
+        if let Some(pid) = self.postmaster_pid.lock().take() {
+            processes::wait_until_findable(pid, &data);
+        }
+        end_postgres(&data)?;
+        self.directory.remove_socket_directory();
+        Ok(())
+    }
+}
