@@ -4,3 +4,8 @@
 pub mod cluster {
     tonic::include_proto!("howdah.cluster");
 }
+
+/// Between coordinators.
+pub mod raft {
+    tonic::include_proto!("howdah.raft");
+}

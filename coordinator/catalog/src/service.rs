@@ -1,0 +1,87 @@
+//! The gRPC services: `Raft` for other coordinators and `Cluster` for workers.
+
+use crate::network::{Appended, MAX_MESSAGE_BYTES, Message, decode, encode};
+use crate::state::{Applied, Command};
+use crate::{CatalogNode, FORMAT};
+use howdah_common::catalog::{Group, Secret};
+use howdah_common::ids::GroupId;
+use howdah_proto::cluster::cluster_server::{Cluster, ClusterServer};
+use howdah_proto::cluster::{GroupAddresses, GroupsRequest, RegisterRequest, Registration};
+use howdah_proto::raft::raft_server::{Raft, RaftServer};
+use howdah_proto::raft::{Answer, Envelope};
+use openraft::Snapshot;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+impl CatalogNode {
+    /// The services that this coordinator must serve at its own address among the peers.
+    pub fn routes(&self) -> Routes {
+        Routes::new(RaftServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(ClusterServer::new(self.clone()))
+    }
+
+    fn check_addressed_here(&self, envelope: &Envelope) -> Result<(), Status> {
+        let (id, members) = (*self.raft.node_id(), self.network.members());
+        let mismatch = if envelope.format != FORMAT {
+            format!("speaks format {FORMAT}, not {}", envelope.format)
+        } else if envelope.recipient != id {
+            format!("listens at the address given for coordinator {}", envelope.recipient)
+        } else if envelope.members != members {
+            format!("was started with peers {members:?}, not {:?}", envelope.members)
+        } else {
+            return Ok(());
+        };
+        Err(Status::failed_precondition(format!("coordinator {id} {mismatch}")))
+    }
+}
+
+#[tonic::async_trait]
+impl Raft for CatalogNode {
+    async fn exchange(&self, envelope: Request<Envelope>) -> Result<Response<Answer>, Status> {
+        self.check_addressed_here(envelope.get_ref())?;
+        let raft = &self.raft;
+        let body = match decode(&envelope.get_ref().message)? {
+            Message::Append(entries) => {
+                encode(&Appended::from(raft.append_entries(entries).await.map_err(unavailable)?))
+            }
+            Message::Vote(ask) => encode(&raft.vote(ask).await.map_err(unavailable)?),
+            Message::PreVote(ask) => encode(&raft.pre_vote(ask).await.map_err(unavailable)?),
+            Message::Snapshot { vote, position, state } => {
+                let snapshot = Snapshot { meta: position, snapshot: state };
+                encode(&raft.install_full_snapshot(vote, snapshot).await.map_err(unavailable)?)
+            }
+            Message::Serve(request) => encode(&self.serve(request).await.map_err(unavailable)?),
+            Message::Status => encode(&self.status()),
+        };
+        Ok(Response::new(Answer { body: body?.into() }))
+    }
+}
+
+#[tonic::async_trait]
+impl Cluster for CatalogNode {
+    async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<Registration>, Status> {
+        let RegisterRequest { group: id, name, address } = request.into_inner();
+        if id == 0 || name.is_empty() || address.is_empty() {
+            return Err(Status::failed_precondition("a worker needs a name, an address and a group numbered from 1"));
+        }
+        let key = Secret(hex::encode(rand::random::<[u8; 32]>()));
+        let command = Command::Register { id: GroupId(id), group: Group { name, address }, key };
+        let era = match self.write(command).await.map_err(unavailable)? {
+            Ok(Applied::Registered { era }) => era,
+            Ok(other) => return Err(Status::internal(format!("a registration was answered with {other:?}"))),
+            Err(rejected) => return Err(Status::failed_precondition(rejected.to_string())),
+        };
+        let catalog = self.current();
+        let schema_version = catalog.pending.as_ref().map_or(catalog.schema_version, |pending| pending.version).0;
+        Ok(Response::new(Registration { era, schema_version, cluster_key: catalog.cluster_key.0.clone() }))
+    }
+
+    async fn groups(&self, _: Request<GroupsRequest>) -> Result<Response<GroupAddresses>, Status> {
+        let addresses = self.current().groups.iter().map(|(id, group)| (id.0, group.address.clone())).collect();
+        Ok(Response::new(GroupAddresses { addresses }))
+    }
+}
+
+fn unavailable(cause: impl ToString) -> Status {
+    Status::unavailable(cause.to_string())
+}

@@ -1,0 +1,312 @@
+//! The state machine. It uses no clock, randomness or I/O, so every coordinator reaches the same catalog.
+
+use howdah_common::catalog::{Catalog, Change, Colocation, Group, PendingChange, Secret, Shard};
+use howdah_common::error::{SqlError, SqlState};
+use howdah_common::ids::{ColocationId, DatabaseId, GroupId, SchemaVersion, ShardId};
+use serde::{Deserialize, Serialize};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// The most shards that one co-location may have.
+pub const MAX_SHARD_COUNT: u32 = 10_000;
+/// A request is retried for a few seconds, in which far fewer than this many others commit.
+const REMEMBERED_REQUESTS: usize = 4096;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    /// Random, and the same on each retry.
+    pub id: u64,
+    pub command: Command,
+}
+
+impl std::fmt::Display for Request {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "request {:x}", self.id)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Records a starting worker. `key` becomes the cluster key if there is none yet.
+    Register { id: GroupId, group: Group, key: Secret },
+    /// Finds the default co-location of this family and size if `is_default`, or else makes one.
+    Colocate { database: DatabaseId, key_family: String, shard_count: u32, is_default: bool },
+    /// Records a schema change as pending, unless another one is.
+    Propose { prepared_name: String, changes: Vec<Change> },
+    /// Ends the pending change if it leads to `version`.
+    Settle { version: SchemaVersion, committed: bool },
+}
+
+pub type Outcome = Result<Applied, Rejected>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Applied {
+    Registered { era: u64 },
+    Colocated(ColocationId),
+    Proposed(SchemaVersion),
+    Settled,
+}
+
+/// A rejection changes nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Rejected {
+    #[error("worker group {0} is new, and adding workers to a cluster that has a schema is not supported yet")]
+    LateGroup(GroupId),
+    #[error("worker group {id} belongs to the worker named {known:?}, not {offered:?}")]
+    GroupTaken { id: GroupId, known: String, offered: String },
+    #[error("the worker named {name:?} already serves group {id}")]
+    NameTaken { id: GroupId, name: String },
+    #[error("the shard count must be between 1 and {MAX_SHARD_COUNT}, not {0}")]
+    ShardCount(u32),
+    #[error("no worker has joined the cluster yet")]
+    NoGroups,
+    #[error("the cluster has used up its shard ids")]
+    ShardIdsExhausted,
+    #[error("another schema change is being committed")]
+    Pending(PendingChange),
+}
+
+impl From<Rejected> for SqlError {
+    fn from(rejected: Rejected) -> Self {
+        let state = match rejected {
+            Rejected::ShardCount(_) => SqlState::INVALID_PARAMETER_VALUE,
+            Rejected::ShardIdsExhausted => SqlState::PROGRAM_LIMIT_EXCEEDED,
+            Rejected::LateGroup(_)
+            | Rejected::GroupTaken { .. }
+            | Rejected::NameTaken { .. }
+            | Rejected::NoGroups
+            | Rejected::Pending(_) => SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+        };
+        SqlError::raised(state, rejected.to_string())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    pub catalog: Arc<Catalog>,
+    last_colocation: ColocationId,
+    last_shard: ShardId,
+    /// The latest requests that took effect, oldest first, so that a retry takes none.
+    recent: VecDeque<(u64, Applied)>,
+}
+
+impl State {
+    pub fn apply(&mut self, request: Request) -> Outcome {
+        if let Some((_, applied)) = self.recent.iter().find(|(id, _)| *id == request.id) {
+            return Ok(applied.clone());
+        }
+        let applied = match request.command {
+            Command::Register { id, group, key } => self.register(id, group, key)?,
+            Command::Colocate { database, key_family, shard_count, is_default } => {
+                Applied::Colocated(self.colocate(database, key_family, shard_count, is_default)?)
+            }
+            Command::Propose { prepared_name, changes } => Applied::Proposed(self.propose(prepared_name, changes)?),
+            Command::Settle { version, committed } => {
+                self.catalog_mut().settle(version, committed);
+                Applied::Settled
+            }
+        };
+        if self.recent.len() == REMEMBERED_REQUESTS {
+            self.recent.pop_front();
+        }
+        self.recent.push_back((request.id, applied.clone()));
+        Ok(applied)
+    }
+
+    fn register(&mut self, id: GroupId, group: Group, key: Secret) -> Outcome {
+        let groups = &self.catalog.groups;
+        match groups.get(&id) {
+            Some(known) if known.name == group.name => {}
+            Some(known) => return Err(Rejected::GroupTaken { id, known: known.name.clone(), offered: group.name }),
+            None if self.has_schema() => return Err(Rejected::LateGroup(id)),
+            None => {
+                if let Some((&id, _)) = groups.iter().find(|(_, other)| other.name == group.name) {
+                    return Err(Rejected::NameTaken { id, name: group.name });
+                }
+            }
+        }
+        let catalog = self.catalog_mut();
+        if catalog.cluster_key.0.is_empty() {
+            catalog.cluster_key = key;
+        }
+        catalog.groups.insert(id, group);
+        catalog.era += 1;
+        Ok(Applied::Registered { era: catalog.era })
+    }
+
+    fn has_schema(&self) -> bool {
+        self.catalog.schema_version.0 > 0 || self.catalog.pending.is_some() || self.last_colocation.0 > 0
+    }
+
+    fn colocate(
+        &mut self,
+        database: DatabaseId,
+        key_family: String,
+        shard_count: u32,
+        is_default: bool,
+    ) -> Result<ColocationId, Rejected> {
+        if !(1..=MAX_SHARD_COUNT).contains(&shard_count) {
+            return Err(Rejected::ShardCount(shard_count));
+        }
+        let known = self.catalog.database(database);
+        let default = known.colocations.iter().find(|(_, known)| {
+            known.is_default && known.key_family == key_family && known.shards.len() == shard_count as usize
+        });
+        if is_default && let Some((&id, _)) = default {
+            return Ok(id);
+        }
+        if self.catalog.groups.is_empty() {
+            return Err(Rejected::NoGroups);
+        }
+        let earlier = self.last_shard.0;
+        self.last_shard.0 = earlier.checked_add(shard_count).ok_or(Rejected::ShardIdsExhausted)?;
+        self.last_colocation.0 += 1;
+
+        let lower_bound = |index: u32| i64::from(i32::MIN) + (i64::from(index) << 32) / i64::from(shard_count);
+        let shards = (0..shard_count).zip(self.catalog.groups.keys().cycle()).map(|(index, &group)| Shard {
+            id: ShardId(earlier + index + 1),
+            min_hash: lower_bound(index) as i32,
+            max_hash: (lower_bound(index + 1) - 1) as i32,
+            group,
+        });
+        let (id, colocation) = (self.last_colocation, Colocation { key_family, is_default, shards: shards.collect() });
+        self.catalog_mut().database_mut(database).colocations.insert(id, Arc::new(colocation));
+        Ok(id)
+    }
+
+    fn propose(&mut self, prepared_name: String, changes: Vec<Change>) -> Result<SchemaVersion, Rejected> {
+        match &self.catalog.pending {
+            Some(pending) if pending.prepared_name == prepared_name => Ok(pending.version),
+            Some(pending) => Err(Rejected::Pending(pending.clone())),
+            None => {
+                let version = SchemaVersion(self.catalog.schema_version.0 + 1);
+                self.catalog_mut().pending = Some(PendingChange { version, prepared_name, changes });
+                Ok(version)
+            }
+        }
+    }
+
+    fn catalog_mut(&mut self) -> &mut Catalog {
+        Arc::make_mut(&mut self.catalog)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use howdah_common::catalog::Distribution;
+    use howdah_common::ids::TableId;
+
+    const DATABASE: DatabaseId = DatabaseId(5);
+
+    fn run(state: &mut State, command: Command) -> Outcome {
+        state.apply(Request { id: rand::random(), command })
+    }
+
+    fn register(id: u32, name: &str, address: &str) -> Command {
+        let group = Group { name: name.into(), address: address.into() };
+        Command::Register { id: GroupId(id), group, key: Secret(format!("key of {name}")) }
+    }
+
+    fn colocate(key_family: &str, shard_count: u32, is_default: bool) -> Command {
+        Command::Colocate { database: DATABASE, key_family: key_family.into(), shard_count, is_default }
+    }
+
+    fn propose(name: &str, table: u32) -> Command {
+        let change =
+            Change::Distribute { database: DATABASE, table: TableId(table), distribution: Distribution::Reference };
+        Command::Propose { prepared_name: name.into(), changes: vec![change] }
+    }
+
+    fn settle(version: u64, committed: bool) -> Command {
+        Command::Settle { version: SchemaVersion(version), committed }
+    }
+
+    fn two_groups() -> State {
+        let mut state = State::default();
+        run(&mut state, register(1, "one", "a:1")).unwrap();
+        run(&mut state, register(2, "two", "a:2")).unwrap();
+        state
+    }
+
+    #[test]
+    fn a_restarted_worker_gets_a_new_era_and_the_first_key() {
+        let mut state = two_groups();
+        run(&mut state, propose("first", 1)).unwrap();
+        assert_eq!(run(&mut state, register(2, "two", "b:2")), Ok(Applied::Registered { era: 3 }));
+        assert_eq!(state.catalog.groups[&GroupId(2)].address, "b:2");
+        assert_eq!(state.catalog.cluster_key.0, "key of one");
+    }
+
+    #[test]
+    fn strange_workers_are_refused() {
+        let mut state = two_groups();
+        assert!(matches!(run(&mut state, register(2, "other", "a:3")), Err(Rejected::GroupTaken { .. })));
+        assert!(matches!(run(&mut state, register(3, "two", "a:3")), Err(Rejected::NameTaken { .. })));
+        for schema in [vec![colocate("f", 4, true)], vec![propose("p", 1)], vec![propose("p", 1), settle(1, true)]] {
+            let mut state = two_groups();
+            schema.into_iter().for_each(|command| assert!(run(&mut state, command).is_ok()));
+            let before = state.clone();
+            assert_eq!(run(&mut state, register(3, "three", "a:3")), Err(Rejected::LateGroup(GroupId(3))));
+            assert_eq!(state, before);
+        }
+    }
+
+    #[test]
+    fn shards_cover_every_hash_evenly_under_fresh_ids() {
+        let mut state = two_groups();
+        let mut last_id = 0;
+        for count in [1, 2, 7, 32, MAX_SHARD_COUNT] {
+            let Ok(Applied::Colocated(id)) = run(&mut state, colocate("f", count, true)) else { panic!("refused") };
+            let mut next_hash = i64::from(i32::MIN);
+            for (index, shard) in state.catalog.database(DATABASE).colocations[&id].shards.iter().enumerate() {
+                assert_eq!((i64::from(shard.min_hash), shard.id.0), (next_hash, last_id + 1));
+                assert_eq!(shard.group.0 as usize, 1 + index % 2);
+                (next_hash, last_id) = (i64::from(shard.max_hash) + 1, shard.id.0);
+                assert!((next_hash - i64::from(shard.min_hash)).abs_diff((1 << 32) / i64::from(count)) <= 1);
+            }
+            assert_eq!(next_hash, 1 << 31);
+        }
+    }
+
+    #[test]
+    fn only_the_matching_default_colocation_is_shared() {
+        let mut state = two_groups();
+        let asked = [("f", 4, false, 1), ("f", 4, true, 2), ("f", 4, true, 2), ("g", 4, true, 3), ("f", 8, true, 4)];
+        for (family, count, is_default, id) in asked.into_iter().chain([("f", 4, false, 5)]) {
+            assert_eq!(run(&mut state, colocate(family, count, is_default)), Ok(Applied::Colocated(ColocationId(id))));
+        }
+        for count in [0, MAX_SHARD_COUNT + 1] {
+            assert_eq!(run(&mut state, colocate("f", count, true)), Err(Rejected::ShardCount(count)));
+        }
+        assert_eq!(run(&mut State::default(), colocate("f", 4, true)), Err(Rejected::NoGroups));
+    }
+
+    #[test]
+    fn one_change_is_pending_at_a_time_and_only_a_commit_applies_it() {
+        let mut state = two_groups();
+        for _ in 0..2 {
+            assert_eq!(run(&mut state, propose("first", 1)), Ok(Applied::Proposed(SchemaVersion(1))));
+        }
+        let Err(Rejected::Pending(other)) = run(&mut state, propose("second", 2)) else { panic!("accepted") };
+        assert_eq!(other.prepared_name, "first");
+        run(&mut state, settle(1, false)).unwrap();
+        assert_eq!(run(&mut state, propose("second", 2)), Ok(Applied::Proposed(SchemaVersion(2))));
+        run(&mut state, settle(1, true)).unwrap();
+        assert!(state.catalog.pending.is_some());
+        run(&mut state, settle(2, true)).unwrap();
+        assert_eq!(state.catalog.database(DATABASE).tables.keys().collect::<Vec<_>>(), [&TableId(2)]);
+    }
+
+    #[test]
+    fn a_late_retry_takes_no_effect() {
+        for command in [register(1, "one", "a:1"), colocate("f", 4, false), propose("first", 1)] {
+            let (mut state, request) = (two_groups(), Request { id: 7, command });
+            let outcome = state.apply(request.clone());
+            run(&mut state, settle(1, true)).unwrap();
+            let before = state.clone();
+            assert_eq!(state.apply(request), outcome);
+            assert_eq!(state, before);
+        }
+    }
+}
