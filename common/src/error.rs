@@ -92,6 +92,7 @@ impl SqlState {
     pub const DEADLOCK_DETECTED: Self = Self("40P01");
     pub const INSUFFICIENT_PRIVILEGE: Self = Self("42501");
     pub const SYNTAX_ERROR: Self = Self("42601");
+    pub const UNDEFINED_OBJECT: Self = Self("42704");
     pub const DUPLICATE_CURSOR: Self = Self("42P03");
     pub const DUPLICATE_PREPARED_STATEMENT: Self = Self("42P05");
     pub const TOO_MANY_CONNECTIONS: Self = Self("53300");
@@ -118,6 +119,12 @@ pub mod field {
     pub const INTERNAL_QUERY: u8 = b'q';
     pub const CONTEXT: u8 = b'W';
     pub const SCHEMA: u8 = b's';
+    pub const TABLE: u8 = b't';
+    pub const COLUMN: u8 = b'c';
+    pub const DATA_TYPE: u8 = b'd';
+    pub const CONSTRAINT: u8 = b'n';
+    pub const FILE: u8 = b'F';
+    pub const LINE: u8 = b'L';
     pub const ROUTINE: u8 = b'R';
 }
 
