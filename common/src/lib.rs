@@ -5,6 +5,7 @@ pub mod error;
 pub mod files;
 pub mod frame;
 pub mod ids;
+pub mod port;
 pub mod process;
 pub mod quote;
 pub mod telemetry;

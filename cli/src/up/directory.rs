@@ -1,0 +1,131 @@
+//! The files of a local cluster.
+
+use anyhow::{Context, bail, ensure};
+use howdah_common::files;
+use howdah_common::tls::Authority;
+use rand::distr::{Alphanumeric, SampleString};
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+const FORMAT: u64 = 1;
+const DEFAULT_SIZE: Size = Size { workers: 2, coordinators: 1 };
+const PASSWORD_LENGTH: usize = 24;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Size {
+    pub workers: u32,
+    pub coordinators: u32,
+}
+
+#[derive(Serialize)]
+struct Manifest {
+    format: u64,
+    #[serde(flatten)]
+    size: Size,
+}
+
+/// A directory that no other `howdah up` uses for as long as this value lives.
+pub struct ClusterDirectory {
+    path: PathBuf,
+    /// The size of the cluster that is already here.
+    stored: Option<Size>,
+    _lock: File,
+}
+
+impl ClusterDirectory {
+    pub fn open(path: &Path) -> anyhow::Result<ClusterDirectory> {
+        fs::create_dir_all(path).with_context(|| format!("cannot create the directory {}", path.display()))?;
+        let path = path.canonicalize()?;
+        let lock = files::lock(&path.join("up.lock"))?
+            .with_context(|| format!("another `howdah up` is already running in {}", path.display()))?;
+        let mut directory = ClusterDirectory { path, stored: None, _lock: lock };
+        let manifest = directory.manifest();
+        directory.stored = files::read_if_present(&manifest)?
+            .map(|text| parse_manifest(&text).with_context(|| format!("cannot use {}", manifest.display())))
+            .transpose()?;
+        Ok(directory)
+    }
+
+    /// An existing cluster keeps its size.
+    pub fn size(&self, workers: Option<u32>, coordinators: Option<u32>) -> anyhow::Result<Size> {
+        let choose = |flag, asked: Option<u32>, count: fn(Size) -> u32| match (asked, self.stored.map(count)) {
+            (Some(asked), Some(stored)) if asked != stored => bail!(
+                "the cluster in {} was made with --{flag} {stored}, not {asked}; leave the option out, or use another --dir",
+                self.path.display()
+            ),
+            (asked, stored) => Ok(asked.or(stored).unwrap_or(count(DEFAULT_SIZE))),
+        };
+        Ok(Size {
+            workers: choose("workers", workers, |size| size.workers)?,
+            coordinators: choose("coordinators", coordinators, |size| size.coordinators)?,
+        })
+    }
+
+    /// Writes what the daemons need. Their certificates are new on each run, and so never expire unnoticed.
+    pub fn prepare<'a>(&self, size: Size, names: impl Iterator<Item = &'a str>) -> anyhow::Result<()> {
+        if self.is_new() {
+            files::write_private(&self.manifest(), serde_json::to_string(&Manifest { format: FORMAT, size })? + "\n")?;
+        }
+        fs::create_dir_all(self.logs()).with_context(|| format!("cannot create {}", self.logs().display()))?;
+        let authority = Authority::load_or_create(&self.path.join("tls"))?;
+        for name in names {
+            authority.issue(&self.tls(name), name, &["localhost", "127.0.0.1"])?;
+        }
+        Ok(())
+    }
+
+    /// The superuser's password, made on the first call for a new cluster.
+    pub fn password(&self) -> anyhow::Result<String> {
+        let file = self.password_file();
+        if let Some(text) = files::read_if_present(&file)? {
+            return Ok(text.lines().next().unwrap_or_default().to_owned());
+        }
+        ensure!(self.is_new(), "{} is missing; put the superuser's password back there", file.display());
+        let password = Alphanumeric.sample_string(&mut rand::rng(), PASSWORD_LENGTH);
+        files::write_private(&file, format!("{password}\n"))?;
+        Ok(password)
+    }
+
+    /// Whether there was no cluster here when this run began.
+    pub fn is_new(&self) -> bool {
+        self.stored.is_none()
+    }
+
+    pub fn password_file(&self) -> PathBuf {
+        self.path.join("password")
+    }
+
+    pub fn processes_file(&self) -> PathBuf {
+        self.path.join("processes.json")
+    }
+
+    pub fn data(&self, daemon: &str) -> PathBuf {
+        self.path.join(daemon)
+    }
+
+    pub fn tls(&self, daemon: &str) -> PathBuf {
+        self.path.join("tls").join(daemon)
+    }
+
+    pub fn log(&self, daemon: &str) -> PathBuf {
+        self.logs().join(format!("{daemon}.log"))
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.path.join("logs")
+    }
+
+    fn manifest(&self) -> PathBuf {
+        self.path.join("cluster.json")
+    }
+}
+
+fn parse_manifest(text: &str) -> anyhow::Result<Size> {
+    let manifest: serde_json::Value = serde_json::from_str(text)?;
+    ensure!(manifest["format"] == FORMAT, "it has format {}, and this version reads {FORMAT}", manifest["format"]);
+    let size: Size = serde_json::from_value(manifest)?;
+    let possible = (1..=super::MOST_WORKERS).contains(&size.workers.into()) && [1, 3, 5].contains(&size.coordinators);
+    ensure!(possible, "no cluster has {} workers and {} coordinators", size.workers, size.coordinators);
+    Ok(size)
+}

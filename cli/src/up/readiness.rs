@@ -1,0 +1,53 @@
+//! Waits until a cluster can be used.
+
+use super::directory::ClusterDirectory;
+use super::layout::{Daemon, Role};
+use anyhow::Context;
+use std::time::{Duration, Instant};
+use tokio_postgres::NoTls;
+use tokio_postgres::error::SqlState;
+
+const POLL: Duration = Duration::from_millis(15);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Answers that only a working cluster gives, once its owner has changed the superuser or dropped its database.
+const LOGIN_CHANGED: [SqlState; 3] =
+    [SqlState::INVALID_PASSWORD, SqlState::INVALID_AUTHORIZATION_SPECIFICATION, SqlState::INVALID_CATALOG_NAME];
+
+/// Returns once every worker serves and every coordinator has answered a query. Crash recovery takes as long as it
+/// takes, so there is no deadline; a long wait is explained on standard error.
+pub async fn wait(directory: &ClusterDirectory, daemons: &[Daemon]) {
+    let mut reported = Instant::now();
+    // Workers come last in the list, and no login works without them.
+    for daemon in daemons.iter().rev() {
+        loop {
+            let probed = tokio::time::timeout(PROBE_TIMEOUT, probe(daemon)).await.context("no answer").flatten();
+            let Err(error) = probed else { break };
+            let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
+            if !directory.is_new() && code.is_some_and(|code| LOGIN_CHANGED.contains(code)) {
+                let file = directory.password_file();
+                tracing::warn!("{} refuses the URL, whose password is from {}: {error:#}", daemon.name, file.display());
+                break;
+            }
+            if reported.elapsed() >= REPORT_INTERVAL {
+                tracing::info!("waiting for {} ({error:#}); the logs are in {}", daemon.name, directory.logs().display());
+                reported = Instant::now();
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+async fn probe(daemon: &Daemon) -> anyhow::Result<()> {
+    match &daemon.role {
+        // A worker listens only once it is ready.
+        Role::Worker { .. } => drop(tokio::net::TcpStream::connect(daemon.address).await?),
+        Role::Coordinator { sql_url } => {
+            let (client, connection) = tokio_postgres::connect(sql_url, NoTls).await?;
+            tokio::spawn(connection);
+            client.simple_query("SELECT current_database()").await?;
+        }
+    }
+    Ok(())
+}
