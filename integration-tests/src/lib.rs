@@ -1,1 +1,58 @@
+//! A harness over real processes: a cluster started by `howdah up`, a plain PostgreSQL, and comparisons of the two.
+//!
+//! Whatever it starts ends when its value is dropped, after a panic too. Failures panic with their explanation.
 
+mod answer;
+mod binary;
+pub mod cases;
+mod cluster;
+mod compare;
+mod connection;
+mod plain;
+mod psql;
+
+pub use answer::{Answer, Column, Failure, Row};
+pub use binary::{howdah, howdah_binary};
+pub use cluster::{Cluster, ClusterOptions, Process};
+pub use compare::{Comparison, Difference, Twins};
+pub use connection::{Connection, Protocol};
+pub use plain::PlainPostgres;
+pub use psql::{Psql, client_program};
+
+use std::time::{Duration, Instant};
+
+/// How long anything may take that should be quick. Generous, because tests share busy cores.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Repeats `attempt` until it succeeds. Panics with its last error when [`PATIENCE`] runs out.
+pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match attempt().await {
+            Ok(value) => return value,
+            Err(error) => assert!(Instant::now() < deadline, "gave up waiting until {what}: {error:#}"),
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+/// A `tokio-postgres` client, for tests that bind parameters or want binary results.
+pub async fn driver(url: &str) -> tokio_postgres::Client {
+    let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await.expect("cannot connect");
+    tokio::spawn(connection);
+    client
+}
+
+/// `url` with another user and password.
+pub fn url_as(url: &str, user: &str, password: &str) -> String {
+    let mut url = url::Url::parse(url).expect("not a URL");
+    url.set_username(user).and_then(|()| url.set_password(Some(password))).expect("the URL has no host");
+    url.into()
+}
+
+/// `url` with another database.
+pub fn url_of_database(url: &str, database: &str) -> String {
+    let mut url = url::Url::parse(url).expect("not a URL");
+    url.set_path(database);
+    url.into()
+}

@@ -7,7 +7,7 @@ mod programs;
 mod settings;
 
 pub use directory::data_directory;
-pub use processes::end_postgres;
+pub use processes::{end_postgres, postgres_processes};
 pub use programs::Programs;
 pub use settings::Setting;
 

@@ -37,7 +37,7 @@ impl PidFile {
 /// Returns once no PostgreSQL process is left on `data`. A live postmaster gets the chance to shut down cleanly.
 pub fn end_postgres(data: &Path) -> anyhow::Result<()> {
     let Ok(directory) = data.metadata() else { return Ok(()) };
-    let find = || postgres_processes(&directory);
+    let find = || postgres_processes(data);
     if let Some(postmaster) = PidFile::read(data).map(|file| file.pid).filter(|pid| find().contains(pid)) {
         process::signal(&find(), Signal::SIGCONT);
         process::signal(&[postmaster], Signal::SIGINT);
@@ -52,7 +52,9 @@ pub fn wait_until_findable(pid: u32, data: &Path) {
     process::wait_until(STARTUP_PATIENCE, || PidFile::read(data).is_some() || !process::is_running(pid));
 }
 
-fn postgres_processes(directory: &Metadata) -> Vec<Pid> {
+/// The postmaster of `data` and its children, or those of them that are still alive.
+pub fn postgres_processes(data: &Path) -> Vec<Pid> {
+    let Ok(directory) = &data.metadata() else { return Vec::new() };
     let is_postgres = |pid| process::read(pid, "comm").is_some_and(|name| name == b"postgres\n");
     process::all().filter(|&pid| is_postgres(pid) && works_in(pid, directory)).collect()
 }

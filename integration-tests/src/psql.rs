@@ -1,0 +1,54 @@
+//! PostgreSQL's own clients.
+
+use crate::PATIENCE;
+use howdah_worker::postgres::supervisor::Programs;
+use std::process::Stdio;
+use std::sync::LazyLock;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+/// `psql`, `pgbench`, `pg_dump` or the like, with `options` and then `url`. The password stays off the command line.
+pub fn client_program<'a>(program: &str, options: impl IntoIterator<Item = &'a str>, url: &str) -> Command {
+    static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| Programs::find(None, None).expect("no PostgreSQL"));
+    let mut command = Command::new(PROGRAMS.path(program));
+    let config: tokio_postgres::Config = url.parse().expect("not a PostgreSQL URL");
+    if let Some(password) = config.get_password() {
+        command.env("PGPASSWORD", String::from_utf8_lossy(password).as_ref());
+    }
+    let mut url = url::Url::parse(url).expect("not a URL");
+    url.set_password(None).ok();
+    command.args(options).arg(url.as_str()).stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+/// What `psql` made of a script. Rows are unaligned and have no header; errors show their SQLSTATE.
+#[derive(Debug, PartialEq)]
+pub struct Psql {
+    pub succeeded: bool,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Psql {
+    /// Feeds `script` to `psql`, which stops at the first error.
+    pub async fn run(url: &str, script: impl AsRef<[u8]>) -> Psql {
+        let options = ["-XAtw", "--set=ON_ERROR_STOP=1", "--set=VERBOSITY=verbose", "--file=-"];
+        let mut command = client_program("psql", options, url);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().expect("cannot run psql");
+        let mut stdin = child.stdin.take().expect("piped");
+        // psql stops reading at an error, which its output then explains.
+        let feed = async move { stdin.write_all(script.as_ref()).await.ok() };
+        let finished = tokio::time::timeout(PATIENCE, async { tokio::join!(feed, child.wait_with_output()).1 }).await;
+        let output = finished.expect("psql did not finish in time").expect("cannot read from psql");
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Psql { succeeded: output.status.success(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    /// The output of a script that must succeed.
+    pub async fn output(url: &str, script: impl AsRef<[u8]>) -> String {
+        let psql = Psql::run(url, script).await;
+        assert!(psql.succeeded, "psql failed: {}", psql.stderr);
+        psql.stdout
+    }
+}

@@ -1,0 +1,3 @@
+//! All tests over real processes. They are one binary, because each binary takes long to link.
+
+mod differential;
