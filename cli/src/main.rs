@@ -14,10 +14,6 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     /// Run a whole cluster on this machine, and print its URL
     Up(up::Config),
-    /// Run a coordinator, which takes clients' connections
-    Coordinator(howdah_coordinator::Config),
-    /// Run a worker and its PostgreSQL, which hold the data
-    Worker(howdah_worker::Config),
 }
 
 fn main() -> ExitCode {
@@ -25,8 +21,6 @@ fn main() -> ExitCode {
     howdah_common::telemetry::init();
     let outcome = match command {
         Command::Up(config) => up::run(config),
-        Command::Coordinator(config) => howdah_coordinator::run(config),
-        Command::Worker(config) => howdah_worker::run(config),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

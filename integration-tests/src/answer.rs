@@ -45,8 +45,12 @@ impl std::error::Error for Failure {}
 impl fmt::Display for Failure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "ERROR {}: {}", self.code, self.message)?;
-        let fields =
-            [("constraint", &self.constraint), ("detail", &self.detail), ("hint", &self.hint), ("context", &self.context)];
+        let fields = [
+            ("constraint", &self.constraint),
+            ("detail", &self.detail),
+            ("hint", &self.hint),
+            ("context", &self.context),
+        ];
         for (name, value) in fields {
             if let Some(value) = value {
                 write!(formatter, " ({name}: {value})")?;
@@ -100,11 +104,17 @@ impl Answer {
             return None;
         }
         let show = |server, rows: &[&Row]| {
-            let shown: String = rows[agreeing..].iter().take(ROWS_SHOWN).map(|row| format!("\n    {}", line(row))).collect();
+            let shown: String =
+                rows[agreeing..].iter().take(ROWS_SHOWN).map(|row| format!("\n    {}", line(row))).collect();
             format!("\n  {server} has {} rows; from there:{shown}", rows.len())
         };
         let order = if ordered { "in the order sent" } else { "after sorting" };
-        Some(format!("the rows differ at row {}, {order}{}{}", agreeing + 1, show("Howdah", &ours), show("PostgreSQL", &theirs)))
+        Some(format!(
+            "the rows differ at row {}, {order}{}{}",
+            agreeing + 1,
+            show("Howdah", &ours),
+            show("PostgreSQL", &theirs)
+        ))
     }
 
     fn arranged(&self, ordered: bool) -> Vec<&Row> {
@@ -114,7 +124,12 @@ impl Answer {
             rows.sort_by_cached_key(|row| {
                 let cells = || row.iter().enumerate().map(|(index, cell)| (cell, self.float(index, cell)));
                 let exact: Row = cells().filter(|(_, float)| float.is_none()).map(|(cell, _)| cell.clone()).collect();
-                (exact, cells().map(|(cell, float)| float.map(|float| format!("{float:.8e}")).or(cell.clone())).collect::<Row>())
+                (
+                    exact,
+                    cells()
+                        .map(|(cell, float)| float.map(|float| format!("{float:.8e}")).or(cell.clone()))
+                        .collect::<Row>(),
+                )
             });
         }
         rows

@@ -125,8 +125,10 @@ impl Cluster {
     /// A superuser's connection straight to a worker's PostgreSQL, to see what clients cannot.
     pub async fn connect_behind(&self, worker: &str, database: &str) -> anyhow::Result<Connection> {
         let socket_directory = self.directory.join(worker).join("socket").canonicalize()?;
-        Connection::open_with(tokio_postgres::Config::new().host_path(socket_directory).user("postgres").dbname(database))
-            .await
+        Connection::open_with(
+            tokio_postgres::Config::new().host_path(socket_directory).user("postgres").dbname(database),
+        )
+        .await
     }
 
     pub fn directory(&self) -> &Path {

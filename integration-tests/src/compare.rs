@@ -90,7 +90,12 @@ impl Comparison {
     /// Howdah must refuse `sql` with `0A000` and a hint. The oracle does not run it.
     pub async fn assert_refused(&mut self, sql: &str) {
         let answer = self.howdah.ask(sql, self.protocol).await.unwrap_or_else(|error| panic!("{sql}\n{error:#}"));
-        assert!(answer.is_refusal(), "{sql}\nshould be refused with a hint, but gave {:?} {:?}", answer.tags, answer.error);
+        assert!(
+            answer.is_refusal(),
+            "{sql}\nshould be refused with a hint, but gave {:?} {:?}",
+            answer.tags,
+            answer.error
+        );
     }
 
     /// Sends `sql` as it is to both, and returns the answer if they agree.
@@ -124,7 +129,9 @@ struct Orders {
 
 impl Orders {
     fn is_ordered(&mut self, sql: &str) -> bool {
-        let parsed = pg_query::parse(sql).ok().and_then(|mut parsed| parsed.protobuf.stmts.pop());
+        let parsed = pg_query::parse(sql, pg_query::ParserOptions::default())
+            .ok()
+            .and_then(|mut parsed| parsed.protobuf.stmts.pop());
         parsed.is_some_and(|statement| self.note(statement.stmt))
     }
 

@@ -58,7 +58,9 @@ impl Connection {
         loop {
             self.send(&reply.split()).await?;
             match self.receive().await? {
-                Message::AuthenticationSasl(_) => frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), &mut reply)?,
+                Message::AuthenticationSasl(_) => {
+                    frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), &mut reply)?
+                }
                 Message::AuthenticationSaslContinue(body) => {
                     scram.update(body.data())?;
                     frontend::sasl_response(scram.message(), &mut reply)?;

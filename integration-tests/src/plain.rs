@@ -28,7 +28,8 @@ impl PlainPostgres {
     pub async fn start(settings: &[String]) -> PlainPostgres {
         let scratch = tempfile::tempdir().expect("cannot make a temporary directory");
         let port = ReservedPort::any().expect("no port");
-        let (password, password_file) = (Alphanumeric.sample_string(&mut rand::rng(), 24), scratch.path().join("password"));
+        let (password, password_file) =
+            (Alphanumeric.sample_string(&mut rand::rng(), 24), scratch.path().join("password"));
         howdah_common::files::write_private(&password_file, &password).expect("cannot write the password");
         let config = PostgresConfig {
             superuser_password_file: Some(password_file),

@@ -63,7 +63,9 @@ async fn check(shape: Shape) {
                 (Ok(()), false) => continue,
                 (Ok(()), true) => "matches now: take it out of refused.txt".to_owned(),
                 (Err(difference), true) if difference.refused => continue,
-                (Err(difference), false) if difference.refused => format!("is refused, but not in refused.txt\n{difference}"),
+                (Err(difference), false) if difference.refused => {
+                    format!("is refused, but not in refused.txt\n{difference}")
+                }
                 (Err(difference), _) => format!("gets a wrong answer\n{difference}"),
             };
             failures.push(format!("== {} ({protocol:?}) {complaint}", case.name));

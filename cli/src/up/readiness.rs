@@ -31,7 +31,11 @@ pub async fn wait(directory: &ClusterDirectory, daemons: &[Daemon]) {
                 break;
             }
             if reported.elapsed() >= REPORT_INTERVAL {
-                tracing::info!("waiting for {} ({error:#}); the logs are in {}", daemon.name, directory.logs().display());
+                tracing::info!(
+                    "waiting for {} ({error:#}); the logs are in {}",
+                    daemon.name,
+                    directory.logs().display()
+                );
                 reported = Instant::now();
             }
             tokio::time::sleep(POLL).await;
