@@ -2,6 +2,7 @@
 
 use crate::PATIENCE;
 use howdah_worker::postgres::supervisor::Programs;
+use percent_encoding::percent_decode_str;
 use std::process::Stdio;
 use std::sync::LazyLock;
 use tokio::io::AsyncWriteExt;
@@ -11,11 +12,10 @@ use tokio::process::Command;
 pub fn client_program<'a>(program: &str, options: impl IntoIterator<Item = &'a str>, url: &str) -> Command {
     static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| Programs::find(None, None).expect("no PostgreSQL"));
     let mut command = Command::new(PROGRAMS.path(program));
-    let config: tokio_postgres::Config = url.parse().expect("not a PostgreSQL URL");
-    if let Some(password) = config.get_password() {
-        command.env("PGPASSWORD", String::from_utf8_lossy(password).as_ref());
-    }
     let mut url = url::Url::parse(url).expect("not a URL");
+    if let Some(password) = url.password() {
+        command.env("PGPASSWORD", percent_decode_str(password).decode_utf8_lossy().as_ref());
+    }
     url.set_password(None).ok();
     command.args(options).arg(url.as_str()).stdin(Stdio::null()).kill_on_drop(true);
     command
@@ -47,8 +47,12 @@ impl Psql {
 
     /// The output of a script that must succeed.
     pub async fn output(url: &str, script: impl AsRef<[u8]>) -> String {
+        Psql::try_output(url, script).await.unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    pub async fn try_output(url: &str, script: impl AsRef<[u8]>) -> anyhow::Result<String> {
         let psql = Psql::run(url, script).await;
-        assert!(psql.succeeded, "psql failed: {}", psql.stderr);
-        psql.stdout
+        anyhow::ensure!(psql.succeeded, "psql failed: {}", psql.stderr.trim());
+        Ok(psql.stdout)
     }
 }
