@@ -1,3 +1,8 @@
 //! All tests over real processes. They are one binary, because each binary takes long to link.
 
+mod coordinators;
+mod crash;
 mod differential;
+mod flights;
+mod supervisor;
+mod up;
