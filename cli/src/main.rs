@@ -1,5 +1,6 @@
 //! The one binary: the daemons, a local cluster of them, and the admin commands.
 
+mod status;
 mod up;
 
 use clap::Parser;
@@ -14,6 +15,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     /// Run a whole cluster on this machine, and print its URL
     Up(up::Config),
+    /// Show the coordinators and workers of a running cluster
+    Status(status::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -21,6 +24,7 @@ fn main() -> ExitCode {
     howdah_common::telemetry::init();
     let outcome = match command {
         Command::Up(config) => up::run(config),
+        Command::Status(arguments) => block_on(status::run(arguments)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -29,4 +33,8 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }
