@@ -3,6 +3,7 @@
 use crate::{Answer, Column, Failure, PATIENCE};
 use anyhow::{Context, bail};
 use bytes::BytesMut;
+use howdah_common::frame;
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
 use postgres_protocol::message::backend::{DataRowBody, ErrorFields, Message};
 use postgres_protocol::message::frontend;
@@ -31,6 +32,7 @@ pub struct Connection {
     stream: Box<dyn Stream>,
     received: BytesMut,
     user_types: HashMap<Oid, String>,
+    cancel_key: (i32, i32),
 }
 
 impl Connection {
@@ -45,7 +47,8 @@ impl Connection {
             Host::Tcp(host) => Box::new(TcpStream::connect((host.as_str(), port)).await?),
             Host::Unix(directory) => Box::new(UnixStream::connect(directory.join(format!(".s.PGSQL.{port}"))).await?),
         };
-        let mut connection = Connection { stream, received: BytesMut::new(), user_types: HashMap::new() };
+        let mut connection =
+            Connection { stream, received: BytesMut::new(), user_types: HashMap::new(), cancel_key: (0, 0) };
         connection.log_in(config).await?;
         Ok(connection)
     }
@@ -67,6 +70,7 @@ impl Connection {
                 }
                 Message::AuthenticationSaslFinal(body) => scram.finish(body.data())?,
                 Message::ErrorResponse(body) => bail!(failure(body.fields())?),
+                Message::BackendKeyData(body) => self.cancel_key = (body.process_id(), body.secret_key()),
                 Message::ReadyForQuery(_) => return Ok(()),
                 _ => {}
             }
@@ -78,10 +82,20 @@ impl Connection {
         Ok(self.stream.write_all(bytes).await?)
     }
 
+    /// The process id and the secret that a cancel request must name.
+    pub fn cancel_key(&self) -> (i32, i32) {
+        self.cancel_key
+    }
+
     pub async fn receive(&mut self) -> anyhow::Result<Message> {
+        Message::parse(&mut self.receive_frame().await?)?.context("the message is cut short")
+    }
+
+    /// The next message as it was sent.
+    pub async fn receive_frame(&mut self) -> anyhow::Result<BytesMut> {
         loop {
-            if let Some(message) = Message::parse(&mut self.received)? {
-                return Ok(message);
+            if let Some(size) = frame::declared_size(&self.received).filter(|&size| size <= self.received.len()) {
+                return Ok(self.received.split_to(size));
             }
             self.received.reserve(16 << 10);
             let read = tokio::time::timeout(PATIENCE, self.stream.read_buf(&mut self.received)).await;

@@ -4,5 +4,8 @@ mod coordinators;
 mod crash;
 mod differential;
 mod flights;
+mod login;
+mod sdk;
 mod supervisor;
 mod up;
+mod wire;
