@@ -165,6 +165,8 @@ pub struct Keys {
     /// The key column's type, or its base type.
     pub key_type: u32,
     pub values: Vec<KeyValue>,
+    /// Some value is stored in a `varchar(n)` column, which may cut its trailing spaces.
+    pub may_be_cut: bool,
     /// Asks any group for the hashes that the coordinator cannot work out: one `int4` row for each key, in order.
     /// A NULL means that the key says nothing about the shard.
     pub hashes: Option<Sql>,

@@ -1,0 +1,135 @@
+//! Plans `COPY` of a table.
+
+use crate::facts::{Name, Relation, Request};
+use crate::{Context, PlanError, Statement, identifier, refuse, syntax::tree};
+use howdah_common::catalog::Distribution;
+use howdah_common::error::{SqlError, SqlState};
+use howdah_common::ids::{ColocationId, NamespaceId, TableId};
+use pg_query::NodeEnum;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CopyPlan {
+    /// The home group runs the statement unchanged.
+    Home,
+    /// Into a reference table. The home group runs the statement unchanged.
+    Reference { table: TableId },
+    /// Out of a distributed table, whose rows this `SELECT` gives.
+    Out { query: String },
+    /// Into a distributed table.
+    In(CopyIn),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CopyIn {
+    pub table: TableId,
+    /// Names are not quoted.
+    pub schema: String,
+    pub name: String,
+    pub namespace: NamespaceId,
+    pub colocation: ColocationId,
+    /// The columns of the client's file, in its order.
+    pub columns: Vec<String>,
+    /// Columns that the file leaves out and that a shard must not fill in itself.
+    pub defaults: Vec<CopyDefault>,
+    pub key: CopyKey,
+    /// The table has a foreign key to itself, so a shard's rows must arrive in one statement.
+    pub references_itself: bool,
+    /// Loading it may run code that the planner cannot see.
+    pub opaque: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CopyKey {
+    pub name: String,
+    /// Its position among `columns` followed by `defaults`.
+    pub position: usize,
+    /// Its type, or its base type, for [`crate::hash::of_value`].
+    pub type_id: u32,
+    /// That type in SQL, with its modifier.
+    pub sql_type: String,
+    /// PostgreSQL's `atttypmod`. Unless it is -1, storing a value may round or cut it.
+    pub modifier: i32,
+    /// A qualified and quoted name.
+    pub hash_function: String,
+}
+
+/// A default that draws on a sequence, the clock or the home group, or that gives the key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CopyDefault {
+    pub column: String,
+    /// An expression for the home group to evaluate once for each row. It has the column's base type.
+    pub sql: String,
+}
+
+/// Plans a `COPY` that names a table. [`Statement::inner`] gives the query of any other.
+pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, PlanError> {
+    let NodeEnum::CopyStmt(copy) = &statement.node else { return Ok(CopyPlan::Home) };
+    let Some(named) = &copy.relation else { return Ok(CopyPlan::Home) };
+    let mut request = Request::default();
+    let Some(table) = context.relation(Name::new(&named.schemaname, &named.relname), &mut request)? else {
+        return request.check().map(|()| CopyPlan::Home);
+    };
+    let (colocation, key) = match context.database.tables.get(&table.id) {
+        Some(Distribution::Reference) if copy.is_from => return Ok(CopyPlan::Reference { table: table.id }),
+        Some(Distribution::Reference) | None => return Ok(CopyPlan::Home),
+        Some(&Distribution::Hash { colocation, key }) => (colocation, &table.columns[crate::key_column(table, key)?]),
+    };
+    let columns = file_columns(table, &tree::strings(&copy.attlist))?;
+    if !copy.is_from {
+        if table.kind == crate::facts::RelationKind::Partitioned {
+            // PostgreSQL refuses this before it reads anything.
+            return Ok(CopyPlan::Home);
+        }
+        let list: Vec<_> = columns.iter().map(|name| identifier(name)).collect();
+        return Ok(CopyPlan::Out { query: format!("SELECT {} FROM ONLY {}", list.join(", "), table.qualified_name()) });
+    }
+    let mut defaults = Vec::new();
+    for column in table.columns.iter().filter(|column| !column.generated && !columns.contains(&column.name)) {
+        if column.name == key.name || crate::default_needs(column, context, &mut request)? {
+            let sql = format!("CAST({} AS {})", column.default.as_deref().unwrap_or("NULL"), column.plain_type);
+            defaults.push(CopyDefault { column: column.name.clone(), sql });
+        }
+    }
+    request.check()?;
+    let mut sent = columns.iter().chain(defaults.iter().map(|default| &default.column));
+    let (Some(position), Some(hash_function)) = (sent.position(|name| *name == key.name), &key.hash_function) else {
+        return refuse("the shard key of this table cannot be hashed", "Distribute the table by another column.");
+    };
+    Ok(CopyPlan::In(CopyIn {
+        table: table.id,
+        schema: table.schema.clone(),
+        name: table.name.clone(),
+        namespace: table.namespace,
+        colocation,
+        key: CopyKey {
+            name: key.name.clone(),
+            position,
+            type_id: key.base_type,
+            sql_type: key.full_type.clone(),
+            modifier: key.modifier,
+            hash_function: hash_function.clone(),
+        },
+        columns,
+        defaults,
+        references_itself: table.references_itself,
+        opaque: table.write_code.opaque,
+    }))
+}
+
+/// Parse does not analyse `COPY`, so its column list is checked here.
+fn file_columns(table: &Relation, listed: &[&str]) -> Result<Vec<String>, SqlError> {
+    if listed.is_empty() {
+        return Ok(table.columns.iter().filter(|column| !column.generated).map(|column| column.name.clone()).collect());
+    }
+    let mut seen = vec![false; table.columns.len()];
+    for name in listed {
+        let (state, problem) = match table.column(name) {
+            None => ("42703", format!("of relation \"{}\" does not exist", table.name)),
+            Some(index) if table.columns[index].generated => ("42P10", "is a generated column".into()),
+            Some(index) if std::mem::replace(&mut seen[index], true) => ("42701", "specified more than once".into()),
+            Some(_) => continue,
+        };
+        return Err(SqlError::raised(SqlState(state), format!("column \"{name}\" {problem}")));
+    }
+    Ok(listed.iter().map(|&name| name.to_owned()).collect())
+}

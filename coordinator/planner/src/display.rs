@@ -1,0 +1,90 @@
+//! Shows plans to people, in `EXPLAIN` and in the golden files.
+
+use crate::plan::{Delivery, Fragment, KeyValue, Keys, Part, Sql, Step, Target};
+use std::fmt::{Display, Formatter, Result};
+
+/// A shard shows under its table's plain name, and inputs as `{input 1}`.
+impl Display for Sql {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        let mut after_schema = false;
+        for part in &self.0 {
+            match part {
+                Part::Text(text) => f.write_str(text.strip_prefix('.').filter(|_| after_schema).unwrap_or(text))?,
+                Part::ShardSchema(_) => {}
+                Part::Parameter(index) => write!(f, "${}", index + 1)?,
+                Part::Input(index) => write!(f, "{{input {}}}", index + 1)?,
+            }
+            after_schema = matches!(part, Part::ShardSchema(_));
+        }
+        Ok(())
+    }
+}
+
+impl Display for Keys {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        const SHOWN: usize = 8;
+        for (index, value) in self.values.iter().take(SHOWN).enumerate() {
+            f.write_str(if index == 0 { "" } else { ", " })?;
+            match value {
+                KeyValue::Hashed(hash) => write!(f, "hash {hash}")?,
+                KeyValue::Parameter(index) => write!(f, "${}", index + 1)?,
+                KeyValue::ArrayParameter(index) => write!(f, "each of ${}", index + 1)?,
+                KeyValue::Computed => f.write_str("a computed key")?,
+            }
+        }
+        match self.values.len() {
+            0 => f.write_str("no key"),
+            count if count > SHOWN => write!(f, " and {} more", count - SHOWN),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Display for Target {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        match self {
+            Target::Home => f.write_str("Home"),
+            Target::AnyGroup => f.write_str("Any group"),
+            Target::Shards { keys: None, .. } => f.write_str("All shards"),
+            Target::Shards { keys: Some(keys), .. } => write!(f, "Shards of {keys}"),
+        }
+    }
+}
+
+/// One line for each step, with its inputs indented below it.
+impl Display for Step {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        write_step(self, 0, f)
+    }
+}
+
+fn write_step(step: &Step, indent: usize, f: &mut Formatter<'_>) -> Result {
+    let otherwise = match step {
+        Step::Run(fragment) => return write_fragment(fragment, indent, f),
+        Step::Refuse { what, .. } => return write!(f, "Refuse: {what}"),
+        Step::IfOneShard { keys, sql, otherwise, .. } => {
+            write!(f, "One shard of {keys}: {sql}")?;
+            otherwise
+        }
+        Step::InsertRows { keys, head, rows, tail, otherwise, .. } => {
+            write!(f, "Rows to the shards of {keys}: {head}{}{tail}", Sql::join(rows.iter().cloned(), ", "))?;
+            otherwise
+        }
+    };
+    write!(f, "\n{:indent$}Otherwise: ", "")?;
+    write_step(otherwise, indent, f)
+}
+
+fn write_fragment(fragment: &Fragment, indent: usize, f: &mut Formatter<'_>) -> Result {
+    write!(f, "{}: {}", fragment.target, fragment.sql)?;
+    let indent = indent + 2;
+    for (index, input) in fragment.inputs.iter().enumerate() {
+        let delivery = match input.delivery {
+            Delivery::Whole => "",
+            Delivery::ByHash => " by hash",
+        };
+        write!(f, "\n{:indent$}Input {} ({}){delivery}: ", "", index + 1, input.columns.join(", "))?;
+        write_step(&input.source, indent, f)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,229 @@
+//! What the home group knows of the names in a statement, as one role with one `search_path` resolves them.
+
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::ids::{NamespaceId, TableId};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+/// Takes the text of [`crate::PlanError::NeedFacts`] and returns one text value for [`Facts::absorb`].
+pub const FACTS_SQL: &str = "SELECT howdah.facts($1, pg_catalog.current_schemas(true))";
+
+/// Holds until the schema changes. A session with temporary relations needs its own, because they hide others.
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub(crate) relations: HashMap<Name, Arc<Relation>>,
+    /// Every overload that the name can mean.
+    pub(crate) functions: HashMap<Name, Arc<[Function]>>,
+    /// The functions behind the operators of this name that are not built in.
+    pub(crate) operators: HashMap<Name, Arc<[Function]>>,
+    pub(crate) types: HashMap<Name, Type>,
+}
+
+/// A name as it was written. The schema is empty if none was given.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Name {
+    pub schema: String,
+    pub name: String,
+}
+
+impl Name {
+    pub fn new(schema: &str, name: &str) -> Self {
+        Name { schema: schema.to_owned(), name: name.to_owned() }
+    }
+
+    pub fn from_parts(parts: &[&str]) -> Self {
+        match parts {
+            [.., schema, name] => Name::new(schema, name),
+            _ => Name::new("", parts.first().unwrap_or(&"")),
+        }
+    }
+}
+
+/// The names to ask about.
+#[derive(Default, PartialEq, Serialize)]
+pub(crate) struct Request {
+    pub relations: BTreeSet<Name>,
+    pub functions: BTreeSet<Name>,
+    pub operators: BTreeSet<Name>,
+    pub types: BTreeSet<Name>,
+}
+
+impl Request {
+    /// Fails with the request unless it is empty.
+    pub fn check(&self) -> Result<(), crate::PlanError> {
+        if *self == Request::default() {
+            return Ok(());
+        }
+        Err(crate::PlanError::NeedFacts(serde_json::json!(self).to_string()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub(crate) enum RelationKind {
+    #[serde(rename = "r")]
+    Table,
+    #[serde(rename = "p")]
+    Partitioned,
+    #[serde(rename = "v")]
+    View,
+    #[serde(rename = "S")]
+    Sequence,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Relation {
+    pub id: TableId,
+    pub namespace: NamespaceId,
+    pub schema: String,
+    pub name: String,
+    pub kind: RelationKind,
+    pub temporary: bool,
+    /// In order, without dropped ones.
+    pub columns: Vec<Column>,
+    /// The numbers of the columns on which all others depend.
+    pub primary_key: Vec<i16>,
+    pub has_children: bool,
+    pub has_rules: bool,
+    pub references_itself: bool,
+    pub row_security: bool,
+    /// The caller may insert into every column.
+    pub may_insert: bool,
+    /// What reading it runs: policies, or the calls in a view.
+    pub read_code: Code,
+    /// What writing it runs besides: triggers, checks, defaults and index expressions, and those of its cascades.
+    pub write_code: Code,
+    pub view: Option<View>,
+}
+
+/// Code that runs without the statement naming it.
+#[derive(Debug, Default, Deserialize)]
+pub(crate) struct Code {
+    pub opaque: bool,
+    pub uses_sequences: bool,
+    /// The names that it passes to `set_config` or `SET`. None stands for a computed one.
+    pub settings: Vec<Option<String>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct View {
+    /// With every name outside `pg_catalog` qualified.
+    pub definition: String,
+    /// Every relation below it, through other views too.
+    pub reads: Vec<TableId>,
+    pub may_select: bool,
+    pub may_select_a_column: bool,
+    /// The definition gives the caller the rows and the errors that it gives the owner.
+    pub same_rights: bool,
+    pub barrier: bool,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Column {
+    pub name: String,
+    pub number: i16,
+    /// Its type, or the type below its domain.
+    pub base_type: u32,
+    /// That type in SQL, without and with its modifier.
+    pub plain_type: String,
+    pub full_type: String,
+    pub modifier: i32,
+    pub not_null: bool,
+    /// Its collation, if it has one, calls only identical strings equal.
+    pub deterministic: bool,
+    /// It can stand in `GROUP BY`.
+    pub groupable: bool,
+    pub hash_function: Option<String>,
+    pub generated: bool,
+    pub identity: bool,
+    /// In SQL. That of an identity column is a call of `nextval`.
+    pub default: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub(crate) enum FunctionKind {
+    #[serde(rename = "a")]
+    Aggregate,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Function {
+    pub builtin: bool,
+    pub kind: FunctionKind,
+    pub min_arguments: usize,
+    /// None if it is variadic.
+    pub max_arguments: Option<usize>,
+    pub returns_set: bool,
+    /// In `FROM` it gives exactly one column, which is named after it.
+    pub scalar: bool,
+    pub volatile: bool,
+    /// It is immutable or compiled, so it is taken to read no table.
+    pub self_contained: bool,
+    /// Its source mentions something that only the home group has.
+    pub needs_home: bool,
+    /// It is an operator that could be chosen over a built-in one for built-in operands.
+    pub shadows: bool,
+    pub code: Code,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub(crate) struct Type {
+    pub id: u32,
+    /// A cast to it may run a function that is not built in.
+    pub opaque: bool,
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    relations: Vec<(Name, Option<Arc<Relation>>)>,
+    functions: Vec<(Name, Arc<[Function]>)>,
+    operators: Vec<(Name, Arc<[Function]>)>,
+    types: Vec<(Name, Option<Type>)>,
+}
+
+impl Facts {
+    /// Adds a reply to [`FACTS_SQL`]. A relation or type that does not exist is an error and is not remembered.
+    pub fn absorb(&mut self, reply: &str) -> SqlResult<()> {
+        let reply: Reply = serde_json::from_str(reply).map_err(|error| {
+            SqlError::raised(SqlState::INTERNAL_ERROR, format!("the home group's facts are unreadable: {error}"))
+        })?;
+        let missing = |state, what, Name { schema, name }: &Name| {
+            let dot = if schema.is_empty() { "" } else { "." };
+            SqlError::raised(SqlState(state), format!("{what} \"{schema}{dot}{name}\" does not exist"))
+        };
+        self.functions.extend(reply.functions);
+        self.operators.extend(reply.operators);
+        for (name, relation) in reply.relations {
+            let relation = relation.ok_or_else(|| missing("42P01", "relation", &name))?;
+            self.relations.insert(name, relation);
+        }
+        for (name, found) in reply.types {
+            let found = found.ok_or_else(|| missing("42704", "type", &name))?;
+            self.types.insert(name, found);
+        }
+        Ok(())
+    }
+
+    /// Whether some name resolved to a temporary relation, so that no other session may use these facts.
+    pub fn names_temporary_relation(&self) -> bool {
+        self.relations.values().any(|relation| relation.temporary)
+    }
+}
+
+impl Relation {
+    pub fn qualified_name(&self) -> String {
+        format!("{}.{}", crate::identifier(&self.schema), crate::identifier(&self.name))
+    }
+
+    pub fn column(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    pub fn column_numbered(&self, number: i16) -> Option<usize> {
+        self.columns.iter().position(|column| column.number == number)
+    }
+}

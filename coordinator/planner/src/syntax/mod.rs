@@ -1,0 +1,7 @@
+//! Statements as text, tokens and trees. Nothing is ever deparsed: plans splice the user's own text.
+
+mod depth;
+pub(crate) mod splice;
+pub(crate) mod statement;
+pub(crate) mod tokens;
+pub(crate) mod tree;
