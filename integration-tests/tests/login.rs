@@ -10,8 +10,13 @@ use howdah_proto::cluster::GroupsRequest;
 use howdah_proto::cluster::cluster_client::ClusterClient;
 use postgres_protocol::message::frontend;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::CertificateDer;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
 const PROTOCOL_3_0: u32 = 3 << 16;
@@ -219,6 +224,26 @@ async fn plaintext_behind_an_ssl_request_is_never_taken_for_a_login() {
     frontend::startup_message([("user", "postgres")], &mut bytes).unwrap();
     let answer = answer_to(&cluster, &bytes).await;
     assert!(matches!(answer[..], [b'S'] | [b'S', TLS_ALERT, ..]), "{}", answer.escape_ascii());
+}
+
+#[tokio::test]
+#[allow(deprecated, reason = "ring is the only provider that is built")]
+async fn a_direct_handshake_must_name_its_protocol() {
+    let cluster = Cluster::start().await;
+    let mut authorities = RootCertStore::empty();
+    authorities.add(CertificateDer::from_pem_file(authority_file(&cluster)).unwrap()).unwrap();
+    let config = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(authorities);
+    let first_reply = async |protocols: &[&[u8]]| {
+        let mut config = config.clone().with_no_client_auth();
+        config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+        let socket = TcpStream::connect(sql_address(&cluster)).await?;
+        let mut stream = TlsConnector::from(Arc::new(config)).connect(Ipv4Addr::LOCALHOST.into(), socket).await?;
+        stream.write_all(&packet(PROTOCOL_3_0, b"user\0postgres\0\0")).await?;
+        stream.read_u8().await
+    };
+    assert_eq!(first_reply(&[b"postgresql"]).await.unwrap(), backend::AUTHENTICATION);
+    assert!(first_reply(&[]).await.is_err() && first_reply(&[b"http/1.1"]).await.is_err());
 }
 
 #[tokio::test]
