@@ -1,0 +1,269 @@
+-- What the planner needs to know about the names in a statement. It reads only catalogs that every role may read.
+-- The structs in the planner's facts.rs say what each field means.
+
+-- Whether a function's effects cannot be told from its declaration.
+CREATE FUNCTION howdah.is_opaque(function pg_proc) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN function.oid >= 16384 AND function.provolatile <> 'i'
+   AND NOT (function.provolatile = 's' AND function.prolang IN (12, 13));
+
+-- The sources of some functions and of every user's function that they seem to call.
+CREATE FUNCTION howdah.sources(functions oid[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        WITH RECURSIVE called (oid, source) AS (
+            SELECT p.oid, coalesce(pg_get_function_sqlbody(p.oid), p.prosrc) FROM pg_proc p WHERE p.oid = ANY (functions)
+            UNION
+            SELECT p.oid, coalesce(pg_get_function_sqlbody(p.oid), p.prosrc)
+            FROM called, regexp_matches(called.source, '(\w+)"?\s*\(', 'g') word, pg_proc p
+            WHERE p.proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) AND p.oid >= 16384)
+        SELECT string_agg(source, E';\n') FROM called);
+END $$;
+
+-- What may happen when these functions run, and the expressions whose text is given.
+CREATE FUNCTION howdah.code_facts(functions oid[], expressions text) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    opaque oid[];
+    source text;
+    settings text[] := '{}';
+BEGIN
+    IF functions <> '{}' THEN
+        opaque := ARRAY(SELECT p.oid FROM pg_proc p WHERE p.oid = ANY (functions) AND howdah.is_opaque(p));
+    END IF;
+    source := concat(CASE WHEN opaque <> '{}' THEN howdah.sources(opaque) END, ';', expressions);
+    IF source ILIKE '%set%' THEN
+        settings := ARRAY(
+            SELECT hit[1] FROM regexp_matches(source, $re$set_config"?\s*\(\s*(?:'+([\w.$]+)'+(?:::text)?\s*,)?$re$, 'gi') hit
+            UNION
+            SELECT CASE lower(hit[1]) WHEN 'time' THEN 'timezone' WHEN 'schema' THEN 'search_path'
+                                        WHEN 'authorization' THEN 'session_authorization' WHEN 'all' THEN NULL
+                                        ELSE hit[1] END
+            FROM regexp_matches(source, $re$(?:^|[;'$]|\m(?:begin|then|else|loop)|--[^\n]*\n|\*/)\s*(?:re)?set\s+$re$
+                                        || '(?:local\s+|session\s+)?([\w.]+)?', 'gi') hit);
+    END IF;
+    RETURN json_build_object(
+        'opaque', coalesce(opaque <> '{}', false) OR settings <> '{}' OR source ~ 'advisory|pg_notify|\mlo_|setval',
+        'uses_sequences', source ~* '(next|curr|set|last)val',
+        'settings', settings);
+END $$;
+
+-- The users' functions that some objects of one catalog call, directly or through an operator.
+CREATE FUNCTION howdah.called_by(catalog regclass, objects oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF objects = '{}' THEN
+        RETURN '{}';
+    END IF;
+    RETURN ARRAY(
+        SELECT p.oid
+        FROM pg_depend d
+        JOIN pg_proc p ON p.oid = CASE d.refclassid
+            WHEN 'pg_proc'::regclass THEN d.refobjid
+            WHEN 'pg_operator'::regclass THEN (SELECT o.oprcode::oid FROM pg_operator o WHERE o.oid = d.refobjid) END
+        WHERE d.classid = catalog AND d.objid = ANY (objects) AND p.pronamespace <> 'howdah'::regnamespace);
+END $$;
+
+-- The relations that a relation's rules name. A view's definition is a rule.
+CREATE FUNCTION howdah.named_by_rules(relation oid) RETURNS SETOF oid LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT d.refobjid FROM pg_rewrite r JOIN pg_depend d ON d.classid = 'pg_rewrite'::regclass AND d.objid = r.oid
+    WHERE r.ev_class = relation AND d.refclassid = 'pg_class'::regclass AND d.refobjid <> relation;
+END;
+
+-- A relation and those that using it reaches: through views, children and, for a write, cascading foreign keys.
+CREATE FUNCTION howdah.reached(relation oid, writing boolean) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE reached (oid) AS (
+            SELECT relation
+            UNION
+            SELECT next.oid FROM reached r JOIN pg_class c ON c.oid = r.oid, LATERAL (
+                SELECT named FROM howdah.named_by_rules(c.oid) named
+                WHERE c.relkind = 'v' OR (writing AND c.relhasrules AND c.relkind <> 'm')
+                UNION ALL
+                SELECT inhrelid FROM pg_inherits WHERE c.relhassubclass AND inhparent = c.oid
+                UNION ALL
+                SELECT t.tgconstrrelid FROM pg_trigger t JOIN pg_constraint k ON k.oid = t.tgconstraint
+                WHERE writing AND t.tgrelid = c.oid AND k.confrelid = c.oid
+                  AND (k.confdeltype NOT IN ('a', 'r') OR k.confupdtype NOT IN ('a', 'r'))) next (oid))
+        SELECT oid FROM reached);
+END $$;
+
+-- A type and, for a domain, those below it. The base type comes last.
+CREATE FUNCTION howdah.type_chain(type oid) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    base oid := (SELECT typbasetype FROM pg_type WHERE oid = type);
+BEGIN
+    RETURN CASE WHEN base = 0 THEN ARRAY[type] ELSE type || howdah.type_chain(base) END;
+END $$;
+
+-- The users' functions that making a value of these types may call.
+CREATE FUNCTION howdah.called_by_types(types oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    types := ARRAY(SELECT unnest(howdah.type_chain(type)) FROM unnest(types) type WHERE type >= 16384);
+    IF types = '{}' THEN
+        RETURN '{}';
+    END IF;
+    RETURN howdah.called_by('pg_constraint', ARRAY(SELECT oid FROM pg_constraint WHERE contypid = ANY (types)))
+        || howdah.called_by('pg_type', types)
+        || ARRAY(SELECT castfunc FROM pg_cast WHERE casttarget = ANY (types));
+END $$;
+
+CREATE FUNCTION howdah.column_facts(relation oid) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(json_build_object(
+            'name', a.attname, 'number', a.attnum, 'base_type', b.oid::int8, 'modifier', typmod,
+            'plain_type', format_type(b.oid, -1), 'full_type', format_type(b.oid, typmod),
+            'not_null', a.attnotnull, 'generated', a.attgenerated <> '', 'identity', a.attidentity <> '',
+            'deterministic', a.attcollation IN (0, 100)
+                OR (SELECT collisdeterministic FROM pg_collation WHERE oid = a.attcollation),
+            'groupable', hash.function IS NOT NULL OR b.typtype IN ('e', 'r', 'm') OR b.typcategory IN ('I', 'V')
+                OR EXISTS (SELECT FROM pg_opclass WHERE opcintype IN (b.oid, b.typelem) AND opcdefault AND opcmethod = 403)
+                OR b.typelem = 'varchar'::regtype OR (SELECT typtype = 'e' FROM pg_type WHERE oid = b.typelem) IS TRUE,
+            'hash_function', hash.function,
+            'default', CASE
+                WHEN a.attgenerated <> '' THEN NULL
+                WHEN a.attidentity <> '' THEN (
+                    SELECT format('nextval(%L::regclass)', d.objid::regclass) FROM pg_depend d
+                    WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = relation AND d.refobjsubid = a.attnum
+                      AND d.classid = 'pg_class'::regclass AND d.deptype = 'i')
+                WHEN a.atthasdef THEN (
+                    SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = relation AND adnum = a.attnum)
+                ELSE pg_get_expr(t.typdefaultbin, 0) END) ORDER BY a.attnum), '[]')
+        FROM pg_attribute a
+        JOIN pg_type t ON t.oid = a.atttypid
+        CROSS JOIN LATERAL (
+            SELECT CASE WHEN t.typbasetype = 0 THEN ARRAY[t.oid] ELSE howdah.type_chain(t.oid) END OFFSET 0) types (chain)
+        JOIN pg_type b ON b.oid = chain[cardinality(chain)]
+        CROSS JOIN LATERAL (
+            SELECT CASE WHEN t.typbasetype = 0 THEN a.atttypmod
+                        ELSE (SELECT max(typtypmod) FROM pg_type WHERE oid = ANY (chain)) END OFFSET 0) modifier (typmod)
+        LEFT JOIN LATERAL (
+            SELECT format('%s.%I', p.pronamespace::regnamespace, p.proname)
+            FROM pg_opclass o
+            JOIN pg_amproc m ON (m.amprocfamily, m.amproclefttype, m.amprocrighttype, m.amprocnum)
+                              = (o.opcfamily, o.opcintype, o.opcintype, 1)
+            JOIN pg_proc p ON p.oid = m.amproc
+            WHERE o.opcmethod = 405 AND o.opcdefault
+              AND o.opcintype = CASE b.oid WHEN 'varchar'::regtype THEN 'text'::regtype::oid ELSE b.oid END
+            LIMIT 1) hash (function) ON true
+        WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped);
+END $$;
+
+CREATE FUNCTION howdah.view_facts(view pg_class, reads oid[], definition text) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    options text[] := ARRAY(
+        SELECT option_name FROM pg_options_to_table(view.reloptions)
+        WHERE CASE WHEN option_name LIKE 'security%' THEN option_value::boolean END);
+BEGIN
+    RETURN json_build_object(
+        'definition', definition, 'reads', reads::int8[], 'barrier', 'security_barrier' = ANY (options),
+        'may_select', has_table_privilege(view.oid, 'SELECT'),
+        'may_select_a_column', has_any_column_privilege(view.oid, 'SELECT'),
+        'same_rights', 'security_invoker' = ANY (options) OR pg_get_userbyid(view.relowner) = current_user OR NOT EXISTS (
+            SELECT FROM howdah.named_by_rules(view.oid) named JOIN pg_class c ON c.oid = named
+            WHERE NOT (has_table_privilege(c.oid, 'SELECT') AND has_table_privilege(view.relowner, c.oid, 'SELECT')
+                       AND has_schema_privilege(c.relnamespace, 'USAGE'))
+               OR c.relrowsecurity AND EXISTS (
+                   SELECT FROM pg_roles r
+                   WHERE (r.oid = view.relowner OR r.rolname = current_user) AND NOT (r.rolsuper OR r.rolbypassrls))));
+END $$;
+
+CREATE FUNCTION howdah.relation_facts(c pg_class) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    is_users boolean := c.oid >= 16384;
+    reads oid[] := CASE WHEN is_users THEN howdah.reached(c.oid, false) ELSE '{}' END;
+    writes oid[] := CASE WHEN is_users THEN howdah.reached(c.oid, true) ELSE '{}' END;
+    views oid[] := ARRAY(SELECT oid FROM pg_class WHERE oid = ANY (reads) AND relkind = 'v' AND oid >= 16384);
+    -- A foreign table's wrapper may keep connections.
+    read_functions oid[] := ARRAY(
+            SELECT w.fdwhandler FROM pg_foreign_table t JOIN pg_foreign_server s ON s.oid = t.ftserver
+            JOIN pg_foreign_data_wrapper w ON w.oid = s.srvfdw WHERE t.ftrelid = ANY (reads))
+        || howdah.called_by('pg_policy', ARRAY(SELECT oid FROM pg_policy WHERE polrelid = ANY (reads)))
+        || howdah.called_by('pg_rewrite', ARRAY(SELECT oid FROM pg_rewrite WHERE ev_class = ANY (views)));
+    defaults oid[] := ARRAY(SELECT oid FROM pg_attrdef WHERE adrelid = ANY (writes));
+    write_functions oid[] := howdah.called_by('pg_attrdef', defaults)
+        || howdah.called_by('pg_trigger', ARRAY(SELECT oid FROM pg_trigger WHERE tgrelid = ANY (writes) AND NOT tgisinternal))
+        || howdah.called_by('pg_constraint', ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = ANY (writes) AND contype = 'c'))
+        || howdah.called_by('pg_rewrite', ARRAY(SELECT oid FROM pg_rewrite WHERE ev_class = ANY (writes)))
+        || howdah.called_by_types(ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = ANY (writes)));
+BEGIN
+    RETURN json_build_object(
+        'id', c.oid::int8, 'namespace', c.relnamespace::int8, 'name', c.relname, 'kind', c.relkind,
+        'schema', (SELECT nspname FROM pg_namespace WHERE oid = c.relnamespace),
+        'temporary', c.relpersistence = 't', 'has_children', c.relhassubclass, 'row_security', c.relrowsecurity,
+        'has_rules', c.relhasrules AND EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1'),
+        'may_insert', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'INSERT'),
+        'columns', howdah.column_facts(c.oid),
+        'primary_key', coalesce(
+            (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND NOT condeferrable), '{}'),
+        'references_itself', EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND confrelid = c.oid),
+        'read_code', howdah.code_facts(read_functions, (SELECT string_agg(pg_get_viewdef(v), '') FROM unnest(views) v)),
+        'write_code', howdah.code_facts(write_functions, concat(
+            (SELECT string_agg(pg_get_expr(adbin, adrelid), ',') FROM pg_attrdef WHERE oid = ANY (defaults)),
+            (SELECT ',nextval' FROM pg_attribute WHERE attrelid = ANY (writes) AND attidentity <> '' LIMIT 1))),
+        'view', CASE WHEN c.oid = ANY (views) THEN howdah.view_facts(c, reads, pg_get_viewdef(c.oid)) END);
+END $$;
+
+CREATE FUNCTION howdah.function_facts(p pg_proc, shadows boolean) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    -- An aggregate is declared immutable whatever its parts are.
+    parts oid[] := CASE WHEN p.oid < 16384 THEN '{}'
+                        WHEN p.prokind = 'a' THEN howdah.called_by('pg_proc', ARRAY[p.oid])
+                        ELSE ARRAY[p.oid] END;
+    interpreted oid[] := '{}';
+BEGIN
+    IF parts <> '{}' THEN
+        interpreted := ARRAY(SELECT oid FROM pg_proc WHERE oid = ANY (parts) AND provolatile <> 'i' AND prolang NOT IN (12, 13));
+    END IF;
+    RETURN jsonb_build_object(
+        'builtin', p.oid < 16384, 'kind', p.prokind, 'returns_set', p.proretset, 'volatile', p.provolatile = 'v',
+        'min_arguments', p.pronargs - p.pronargdefaults, 'max_arguments', CASE WHEN p.provariadic = 0 THEN p.pronargs END,
+        'scalar', p.proallargtypes IS NULL AND (SELECT typtype IN ('b', 'e', 'r', 'm') FROM pg_type WHERE oid = p.prorettype),
+        'self_contained', interpreted = '{}', 'shadows', shadows,
+        'needs_home', CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
+            '(next|curr|set|last)val|\mpg_(?!catalog|sleep|typeof)|\m(to_)?reg(class|type|proc|role|namespace)|information_schema|set_config|\mlo_|\mnotify\M'
+            END,
+        'code', howdah.code_facts(parts, NULL));
+END $$;
+
+-- The schemas in which a name is looked for, in order.
+CREATE FUNCTION howdah.searched(wanted json, path name[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE wanted ->> 'schema'
+        WHEN 'pg_temp' THEN ARRAY[pg_my_temp_schema()]
+        WHEN '' THEN ARRAY(SELECT (SELECT oid FROM pg_namespace WHERE nspname = schema) FROM unnest(path) schema)
+        ELSE ARRAY(SELECT oid FROM pg_namespace WHERE nspname = (wanted ->> 'schema')::name) END;
+END $$;
+
+-- `path` is the caller's search path. The settings make the SQL in the reply mean the same in any session.
+CREATE FUNCTION howdah.facts(request text, path name[]) RETURNS text LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET DateStyle = ISO SET IntervalStyle = postgres SET extra_float_digits = 3
+SET standard_conforming_strings = on SET quote_all_identifiers = off
+SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off AS $$
+BEGIN
+    RETURN json_build_object(
+        'relations', ARRAY(
+            SELECT json_build_array(wanted, (
+                SELECT howdah.relation_facts(first.c) FROM (
+                    SELECT c FROM pg_class c WHERE relname = (wanted ->> 'name')::name AND relnamespace = ANY (schemas)
+                    ORDER BY array_position(schemas, relnamespace) LIMIT 1) first))
+            FROM json_array_elements(request::json -> 'relations') wanted, howdah.searched(wanted, path) schemas),
+        'functions', ARRAY(
+            SELECT json_build_array(wanted, ARRAY(
+                SELECT DISTINCT howdah.function_facts(p, false) FROM pg_proc p
+                WHERE proname = (wanted ->> 'name')::name AND pronamespace = ANY (schemas) AND prokind <> 'p'))
+            FROM json_array_elements(request::json -> 'functions') wanted, howdah.searched(wanted, path) schemas),
+        'operators', ARRAY(
+            SELECT json_build_array(wanted, ARRAY(
+                SELECT DISTINCT howdah.function_facts(p, NOT EXISTS (
+                    SELECT FROM pg_type WHERE oid IN (o.oprleft, o.oprright) AND oid >= 16384 AND typtype <> 'd'))
+                FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode
+                WHERE oprname = (wanted ->> 'name')::name AND oprnamespace = ANY (schemas) AND o.oid >= 16384))
+            FROM json_array_elements(request::json -> 'operators') wanted, howdah.searched(wanted, path) schemas),
+        'types', ARRAY(
+            SELECT json_build_array(wanted, (
+                SELECT json_build_object(
+                    'id', t.oid::int8, 'opaque', howdah.code_facts(howdah.called_by_types(ARRAY[t.oid]), NULL) -> 'opaque')
+                FROM pg_type t WHERE typname = (wanted ->> 'name')::name AND typnamespace = ANY (schemas)
+                ORDER BY array_position(schemas, typnamespace) LIMIT 1))
+            FROM json_array_elements(request::json -> 'types') wanted, howdah.searched(wanted, path) schemas));
+END $$;
