@@ -12,8 +12,27 @@ macro_rules! scripts {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("sql/", $name, ".sql")))),*] };
 }
 
-/// In the order of installation.
-const SCRIPTS: &[(&str, &str)] = scripts!["base", "guards", "facts", "session", "decisions"];
+/// In the order of installation. The last one makes the event triggers, which would refuse any later script.
+const SCRIPTS: &[(&str, &str)] = scripts![
+    "base",
+    "guards",
+    "keys",
+    "limits",
+    "shard_columns",
+    "shard_parts",
+    "shard_access",
+    "reconcile",
+    "distribute",
+    "reference",
+    "changes",
+    "roles",
+    "maintenance",
+    "citus",
+    "facts",
+    "session",
+    "decisions",
+    "journal"
+];
 
 /// Installs the helper objects unless the database has them, and checks that they suit this worker.
 ///
@@ -34,13 +53,12 @@ async fn is_installed(client: &impl GenericClient) -> anyhow::Result<bool> {
 
 async fn install(client: &mut Client, group: GroupId, cluster_key: &str) -> anyhow::Result<()> {
     let transaction = client.transaction().await?;
-    // The role `replica` keeps the event triggers that these scripts make from firing on the scripts themselves.
     transaction
         .batch_execute(
             "SET TRANSACTION ISOLATION LEVEL READ COMMITTED, READ WRITE;
              SET LOCAL search_path = pg_catalog, pg_temp;
              SET LOCAL standard_conforming_strings = on;
-             SET LOCAL session_replication_role = replica;
+             SET LOCAL check_function_bodies = off;
              SET LOCAL allow_system_table_mods = on;
              SELECT pg_advisory_xact_lock(hashtext('howdah'), hashtext('install'))",
         )

@@ -59,7 +59,10 @@ END $$;
 -- Says what the coordinator is doing in this transaction, until it says otherwise:
 --   statement  running one utility statement of the client's
 --   block      running a DO block at home
+--   replay     repeating a command of such a block in another group
 --   reference  running a statement that writes reference tables at home
+--   administer running a statement that calls create_distributed_table or its like
+--   truncate   running a TRUNCATE that names the shards too
 --   reconcile  changing shards, copies and guards
 --   NULL       none of these
 CREATE FUNCTION howdah.set_mode(key text, mode text) RETURNS void
@@ -93,3 +96,44 @@ CREATE FUNCTION howdah.tie(catalog regclass, dependent oid, object_catalog regcl
 LANGUAGE sql BEGIN ATOMIC
     INSERT INTO pg_depend VALUES (catalog, dependent, 0, object_catalog, object, 0, 'a');
 END;
+
+-- Orders the records of one transaction. A sequence would disturb the client's lastval().
+CREATE FUNCTION howdah.next_position() RETURNS bigint LANGUAGE sql
+RETURN set_config('howdah.position',
+                  (coalesce(nullif(current_setting('howdah.position', true), '')::bigint, 0) + 1)::text, true)::bigint;
+
+-- Makes a function write values as text that reads back exactly, whatever the session's settings.
+CREATE PROCEDURE howdah.make_exact(routine regproc) LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE format($sql$ALTER FUNCTION %s SET DateStyle = ISO SET IntervalStyle = postgres SET extra_float_digits = 3
+                        SET array_nulls = on SET xmloption = content SET quote_all_identifiers = off$sql$,
+                   routine::oid::regprocedure);
+END $$;
+
+CREATE FUNCTION howdah.is_distributed(relation oid) RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM howdah.tables t WHERE t.relation = is_distributed.relation AND t.key IS NOT NULL);
+
+CREATE FUNCTION howdah.is_reference(relation oid) RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM howdah.tables t WHERE t.relation = is_reference.relation AND t.key IS NULL);
+
+-- Finds a relation by the qualified name that another group gave it. Unlike regclass, this needs no privilege.
+CREATE FUNCTION howdah.find(name text) RETURNS oid LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    parts name[] := parse_ident(name);
+BEGIN
+    RETURN (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+            WHERE n.nspname = parts[1] AND c.relname = parts[2]);
+END $$;
+
+-- Lists a table's columns, each put into `pattern` as format() would.
+CREATE FUNCTION howdah.column_list(relation oid, numbers int2[], pattern text) RETURNS text LANGUAGE sql STABLE
+RETURN (SELECT string_agg(format(pattern, attname), ', ' ORDER BY attnum)
+        FROM pg_attribute WHERE attrelid = relation AND attnum = ANY (numbers));
+
+-- The columns that an INSERT can give values for.
+CREATE FUNCTION howdah.stored_columns(relation oid) RETURNS int2[] LANGUAGE sql STABLE
+RETURN ARRAY(SELECT attnum FROM pg_attribute
+             WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped AND attgenerated = '');
+
+CREATE FUNCTION howdah.is_hidden(schema text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN schema = 'howdah' OR starts_with(schema, 'howdah_shard_');

@@ -1,0 +1,86 @@
+//! `DO` blocks. One runs at home, and then its DDL, its role changes and its writes to reference tables are repeated.
+
+use super::calls::{ask_home, call_others, keyed, run_at_home};
+use super::change::{self, Command};
+use super::{reading, reference};
+use crate::executor::{Call, Executor};
+use howdah_common::error::{SqlError, SqlResult};
+use howdah_common::ids::GroupId;
+use howdah_planner::Statement;
+use serde_json::json;
+
+const INVALID_TRANSACTION_TERMINATION: &str = "2D000";
+
+pub async fn run(executor: &mut Executor, block: &Statement) -> SqlResult<String> {
+    // This one command leaves no trace to repeat it from.
+    if block
+        .text
+        .to_ascii_lowercase()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .windows(2)
+        .any(|words| words[0].ends_with("reassign") && words[1] == "owned")
+    {
+        return Err(cannot_repeat("REASSIGN OWNED"));
+    }
+    let roles_before = survey_roles(executor).await?;
+    let begin = change::begin(executor, "block", block);
+    executor.call(GroupId::HOME, begin.clone()).await?;
+    let is_atomic = executor.in_block();
+    let tag = run_at_home(executor, &block.text).await.map_err(|error| {
+        if error.code() == INVALID_TRANSACTION_TERMINATION && !is_atomic {
+            return SqlError::unsupported(
+                "a DO block cannot commit or roll back",
+                "Run one block for each transaction.",
+            );
+        }
+        error
+    })?;
+    let report = change::end(executor, json!({ "is_block": true })).await?;
+    let roles_after = survey_roles(executor).await?;
+    if report.has_temporary {
+        executor.note_temporary_objects();
+    }
+
+    let changes_roles = roles_before != roles_after;
+    if changes_roles || !report.commands.is_empty() {
+        let roles = |sql| keyed(executor, sql).bind(roles_before.clone()).bind(roles_after.clone());
+        let mut calls = vec![begin];
+        calls.extend(changes_roles.then(|| roles("SELECT howdah.add_roles($1, $2, $3)")));
+        for command in &report.commands {
+            calls.extend(replay(executor, command)?);
+        }
+        calls.extend(changes_roles.then(|| roles("SELECT howdah.remove_roles($1, $2, $3)")));
+        for call in calls {
+            call_others(executor, call).await.map_err(change::explain_replay_failure)?;
+        }
+        change::finish(executor, report).await?;
+    }
+    reference::after_reference_write(executor).await?;
+    Ok(tag)
+}
+
+async fn survey_roles(executor: &mut Executor) -> SqlResult<String> {
+    Ok(ask_home(executor, Call::internal("SELECT howdah.survey_roles()")).await?.unwrap_or_default())
+}
+
+fn replay(executor: &Executor, command: &Command) -> SqlResult<Option<Call>> {
+    let sql = match &command.replacement {
+        Some(replacement) => Some(replacement.clone()),
+        None => {
+            let statements = command.text.as_deref().and_then(|text| howdah_planner::parse(text).ok());
+            let Some([statement]) = statements.as_deref() else { return Err(cannot_repeat(&command.tag)) };
+            super::check_supported(statement)?;
+            reading::outside_home(statement)?
+        }
+    };
+    let call = |sql| keyed(executor, "SELECT howdah.replay($1, $2, $3, $4)").bind(sql);
+    Ok(sql.map(|sql| call(sql).bind(command.path.clone()).bind(command.role.clone())))
+}
+
+fn cannot_repeat(tag: &str) -> SqlError {
+    SqlError::unsupported(
+        format!("{tag} inside this DO block cannot be repeated in the other worker groups"),
+        "Run it as a statement of its own, or give each EXECUTE a single command.",
+    )
+}

@@ -1,0 +1,131 @@
+//! DDL inside a transaction: run at home, repeated on the other groups' shells, then reconciled onto the shards.
+
+use super::calls::{SEARCH_PATH, ask_home_json, call_all, call_others, keyed, run_at_home};
+use super::relations::{self, Kind};
+use super::{reading, rows};
+use crate::executor::{Call, Executor};
+use howdah_common::catalog::Change;
+use howdah_common::error::{SqlError, SqlResult};
+use howdah_common::ids::{GroupId, TableId};
+use howdah_planner::Statement;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+const FOREIGN_KEY_VIOLATION: &str = "23503";
+const SEQUENCE_EXHAUSTED: &str = "2200H";
+/// The code of the field in which an error names its constraint.
+const CONSTRAINT_FIELD: u8 = b'n';
+
+/// What the home group's event triggers saw.
+#[derive(Deserialize)]
+pub struct Report {
+    /// The commands on permanent objects, in order.
+    pub commands: Vec<Command>,
+    pub has_temporary: bool,
+    /// Distributed and reference tables that are gone.
+    dropped: Vec<TableId>,
+    /// For `howdah.reconcile`, one item for each touched relation.
+    work: Vec<Value>,
+}
+
+#[derive(Deserialize)]
+pub struct Command {
+    pub tag: String,
+    /// Known only inside a `DO` block, and there only if PL/pgSQL ran it.
+    pub text: Option<String>,
+    /// What the other groups run instead.
+    pub replacement: Option<String>,
+    pub path: String,
+    pub role: String,
+}
+
+pub async fn run(executor: &mut Executor, statement: &Statement) -> SqlResult<String> {
+    let alterations = reading::alterations(&statement.node)?;
+    let referenced = relations::describe(executor, &relations::names(alterations.referenced)).await?;
+    let granted = relations::describe(executor, &relations::names(reading::granted(&statement.node))).await?;
+    let grants_on_temporary = relations::are_temporary(&granted)?;
+
+    let begin = begin(executor, "statement", statement);
+    executor.call(GroupId::HOME, begin.clone()).await?;
+    let tag = run_at_home(executor, &statement.text).await.map_err(|error| {
+        // PostgreSQL looked for the referenced rows in an empty shell.
+        if error.code() == FOREIGN_KEY_VIOLATION && relations::any(&referenced, Kind::Distributed) {
+            return SqlError::unsupported(
+                "a foreign key to a distributed table cannot be validated for a table that is not distributed",
+                "Distribute the referencing table first.",
+            );
+        }
+        error
+    })?;
+    let hints = json!({
+        "granted": granted.iter().map(|relation| &relation.name).collect::<Vec<_>>(),
+        "all_grants": reading::changes_unnamed_grants(&statement.node),
+        "conversions": alterations.conversions,
+        "redefaulted": alterations.redefaulted,
+    });
+    let report = end(executor, hints).await?;
+    if report.has_temporary || grants_on_temporary {
+        executor.note_temporary_objects();
+    } else if !report.commands.is_empty() || reading::is_global(&statement.node) {
+        let replacement = report.commands.first().and_then(|command| command.replacement.clone());
+        if let Some(sql) = replacement.or(reading::outside_home(statement)?) {
+            call_others(executor, begin).await?;
+            call_others(executor, Call::internal(sql)).await.map_err(explain_replay_failure)?;
+        }
+        finish(executor, report).await?;
+    }
+    Ok(tag)
+}
+
+pub fn begin(executor: &Executor, mode: &str, statement: &Statement) -> Call {
+    let is_secret = reading::may_hold_password(statement);
+    keyed(executor, "SELECT howdah.begin_change($1, $2, $3)").bind(mode).bind(is_secret.to_string())
+}
+
+pub async fn end(executor: &mut Executor, hints: Value) -> SqlResult<Report> {
+    ask_home_json(executor, keyed(executor, "SELECT howdah.end_change($1, $2)").bind(hints.to_string())).await
+}
+
+/// Follows the replay: brings shards and copies into line, and makes the transaction a schema change.
+pub async fn finish(executor: &mut Executor, report: Report) -> SqlResult<()> {
+    let database = executor.database();
+    executor.change_schema(report.dropped.iter().map(|&table| Change::Forget { database, table }).collect());
+    reconcile(executor, &report.work).await?;
+    for item in report.work.iter().filter(|item| item["refill"] == true) {
+        rows::refill_copies(executor, item["name"].as_str().unwrap_or_default()).await?;
+    }
+    Ok(())
+}
+
+pub async fn reconcile(executor: &mut Executor, work: &[Value]) -> SqlResult<()> {
+    let call =
+        keyed(executor, &format!("SELECT howdah.reconcile($1, $2, {SEARCH_PATH})")).bind(json!(work).to_string());
+    match call_all(executor, &executor.groups(), call).await {
+        Err(SqlError::Postgres(error)) if error.get(CONSTRAINT_FIELD) == Some("howdah_hash") => {
+            Err(SqlError::unsupported(
+                "ALTER TABLE cannot change the values of a distribution column",
+                "Copy the rows into a new distributed table.",
+            ))
+        }
+        outcome => outcome.map(drop),
+    }
+}
+
+/// The home group accepted the command, so these errors mean that it needs something which only that group has.
+pub fn explain_replay_failure(error: SqlError) -> SqlError {
+    if error.code().starts_with("42") || [FOREIGN_KEY_VIOLATION, SEQUENCE_EXHAUSTED].contains(&error.code()) {
+        return SqlError::unsupported(
+            format!("the command cannot be repeated in every worker group: {error}"),
+            "Temporary objects, sequence values and the rows of undistributed tables exist only in the home group.",
+        );
+    }
+    error
+}
+
+pub async fn create_citus_extension(executor: &mut Executor, if_not_exists: bool) -> SqlResult<String> {
+    let call = Call::internal("SELECT howdah.create_citus_extension($1)").bind(if_not_exists.to_string());
+    executor.call(GroupId::HOME, call.clone()).await?;
+    call_others(executor, call).await?;
+    executor.change_schema(Vec::new());
+    Ok("CREATE EXTENSION".to_owned())
+}

@@ -1,0 +1,119 @@
+//! Commands that act on a table's storage, and so have to name its shards: `TRUNCATE`, `LOCK`, `VACUUM` and their like.
+
+use super::calls::{call_all, marked, run_at_home, run_everywhere, run_scripts, set_mode};
+use super::reading::{self, deparse, node};
+use super::relations::{self, Kind, NAMED, Relation};
+use crate::executor::{Call, Executor};
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::ids::GroupId;
+use pg_query::protobuf::{
+    ClusterStmt, DropBehavior, LockStmt, RangeVar, ReindexObjectType, ReindexStmt, TruncateStmt, VacuumRelation,
+    VacuumStmt,
+};
+use pg_query::{Node, NodeEnum};
+
+/// Each group truncates shells and shards in one statement, because foreign keys tie them together.
+pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateStmt) -> SqlResult<String> {
+    let cascades = truncate.behavior() == DropBehavior::DropCascade;
+    let reached = if cascades { format!("howdah.with_referrers({NAMED})") } else { NAMED.to_owned() };
+    let names = relations::text_array(&relations::names(reading::relations(&truncate.relations)));
+    let tables = relations::describe_query(executor, &reached, names).await?;
+    if !relations::any(&tables, Kind::Distributed) && !relations::any(&tables, Kind::Reference) {
+        return run_at_home(executor, text).await;
+    }
+    relations::are_temporary(&tables)?;
+
+    let groups = executor.groups();
+    call_all(executor, &groups, set_mode(executor, Some("truncate"))).await?;
+    let mut elsewhere = Vec::new();
+    let mut tag = String::new();
+    for (group, shards) in relations::counterparts(executor, &tables, false).await? {
+        let mut own = truncate.clone();
+        own.relations.extend(shards.into_iter().map(range_node));
+        own.restart_seqs &= group == GroupId::HOME;
+        let sql = marked(&deparse(NodeEnum::TruncateStmt(own))?);
+        if group == GroupId::HOME {
+            tag = run_at_home(executor, &sql).await?;
+        } else {
+            elsewhere.push((group, Call::internal(sql)));
+        }
+    }
+    executor.call_each(elsewhere).await?;
+    call_all(executor, &groups, set_mode(executor, None)).await?;
+    Ok(tag)
+}
+
+pub async fn lock(executor: &mut Executor, text: &str, lock: &LockStmt) -> SqlResult<String> {
+    if !executor.in_block() {
+        let message = "LOCK TABLE can only be used in transaction blocks";
+        return Err(SqlError::raised(SqlState::NO_ACTIVE_SQL_TRANSACTION, message));
+    }
+    let for_shards = |shards: Vec<RangeVar>| {
+        vec![NodeEnum::LockStmt(LockStmt { relations: shards.into_iter().map(range_node).collect(), ..*lock })]
+    };
+    run_on_named(executor, text, reading::relations(&lock.relations), for_shards).await
+}
+
+pub async fn vacuum(executor: &mut Executor, text: &str, vacuum: &VacuumStmt) -> SqlResult<String> {
+    let target = |shard| node(NodeEnum::VacuumRelation(VacuumRelation { relation: Some(shard), ..Default::default() }));
+    let for_shards = |shards: Vec<RangeVar>| {
+        vec![NodeEnum::VacuumStmt(VacuumStmt { rels: shards.into_iter().map(target).collect(), ..vacuum.clone() })]
+    };
+    run_on_named(executor, text, reading::relations(&vacuum.rels), for_shards).await
+}
+
+pub async fn cluster(executor: &mut Executor, text: &str, cluster: &ClusterStmt) -> SqlResult<String> {
+    let for_shard = |shard| NodeEnum::ClusterStmt(ClusterStmt { relation: Some(shard), ..cluster.clone() });
+    run_on_named(executor, text, &cluster.relation, |shards| shards.into_iter().map(for_shard).collect()).await
+}
+
+pub async fn reindex(executor: &mut Executor, text: &str, reindex: &ReindexStmt) -> SqlResult<String> {
+    let is_schema = reindex.kind() == ReindexObjectType::ReindexObjectSchema;
+    let kind = if is_schema { ReindexObjectType::ReindexObjectTable.into() } else { reindex.kind };
+    let for_shard = |shard| NodeEnum::ReindexStmt(ReindexStmt { kind, relation: Some(shard), ..reindex.clone() });
+    let for_shards = |shards: Vec<RangeVar>| shards.into_iter().map(for_shard).collect();
+    if !is_schema {
+        return run_on_named(executor, text, &reindex.relation, for_shards).await;
+    }
+    let tag = run_at_home(executor, &marked(text)).await?;
+    let tables = relations::describe_query(executor, "howdah.placed_tables_in($1)", reindex.name.clone()).await?;
+    run_on_counterparts(executor, &tables, for_shards).await?;
+    Ok(tag)
+}
+
+/// Runs the client's statement at home and then its like on the shards. One that names nothing means every table, so
+/// it runs unchanged in each group.
+async fn run_on_named<'a>(
+    executor: &mut Executor,
+    text: &str,
+    named: impl IntoIterator<Item = &'a RangeVar>,
+    for_shards: impl Fn(Vec<RangeVar>) -> Vec<NodeEnum>,
+) -> SqlResult<String> {
+    let names = relations::names(named);
+    if names.is_empty() {
+        return run_everywhere(executor, &marked(text)).await;
+    }
+    let tag = run_at_home(executor, &marked(text)).await?;
+    let relations = relations::describe(executor, &names).await?;
+    run_on_counterparts(executor, &relations, for_shards).await?;
+    Ok(tag)
+}
+
+/// Runs statements on the shards of the relations, and on the other groups' copies of those that are reference tables.
+async fn run_on_counterparts(
+    executor: &mut Executor,
+    relations: &[Relation],
+    for_shards: impl Fn(Vec<RangeVar>) -> Vec<NodeEnum>,
+) -> SqlResult<()> {
+    let mut scripts = Vec::new();
+    for (group, shards) in relations::counterparts(executor, relations, true).await? {
+        if !shards.is_empty() {
+            scripts.push((group, for_shards(shards).into_iter().map(deparse).collect::<SqlResult<_>>()?));
+        }
+    }
+    run_scripts(executor, &scripts).await
+}
+
+fn range_node(relation: RangeVar) -> Node {
+    node(NodeEnum::RangeVar(relation))
+}

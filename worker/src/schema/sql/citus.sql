@@ -1,0 +1,105 @@
+-- The functions and views that applications written for Citus use. They pin no search_path, since they resolve the
+-- client's names, and they run with the client's rights.
+
+CREATE FUNCTION pg_catalog.create_distributed_table(
+    table_name regclass, distribution_column text, distribution_type text DEFAULT 'hash',
+    colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    peer oid := CASE WHEN lower(colocate_with) NOT IN ('default', 'none') THEN colocate_with::regclass END;
+    count int := coalesce(shard_count, nullif(current_setting('citus.shard_count', true), '')::int, 32);
+BEGIN
+    IF distribution_type IN ('range', 'append') THEN
+        PERFORM howdah.refuse(format('%s distribution is not supported', distribution_type), 'Distribute the table by hash.');
+    ELSIF distribution_type IS DISTINCT FROM 'hash' THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('unknown distribution type %L', distribution_type);
+    ELSIF distribution_column IS NULL THEN
+        PERFORM howdah.refuse('a table cannot be distributed without a distribution column',
+                              'Name a column and pass shard_count => 1, or leave the table undistributed.');
+    ELSIF nullif(current_setting('citus.shard_replication_factor', true), '')::int > 1 THEN
+        PERFORM howdah.refuse('citus.shard_replication_factor above 1 is not supported',
+                              'Set it to 1. Copies of shards are kept by the standbys of each worker group.');
+    ELSIF peer IS NOT NULL AND shard_count IS NOT NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'shard_count cannot be given together with a table in colocate_with',
+            HINT = 'Co-located tables have the same shards.';
+    ELSIF count NOT BETWEEN 1 AND 64000 THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('shard count %s is outside the valid range (1 .. 64000)', count);
+    END IF;
+    PERFORM howdah.request('create_distributed_table', table_name, jsonb_build_object(
+        'column', distribution_column, 'peer', peer, 'shard_count', count, 'is_alone', lower(colocate_with) = 'none' IS TRUE));
+END $$;
+
+CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM howdah.request('create_reference_table', table_name, '{}');
+END $$;
+
+-- The size of each shard and reference table in this group. A reference table counts as shard 0.
+CREATE FUNCTION howdah.sizes() RETURNS TABLE (name text, shard bigint, size bigint)
+LANGUAGE sql SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
+    SELECT t.relation::regclass::text, coalesce(s.id, 0), pg_total_relation_size(coalesce(s.shard, t.relation))
+    FROM howdah.tables t LEFT JOIN howdah.shards s USING (relation)
+    WHERE t.key IS NULL OR s.shard IS NOT NULL;
+END;
+
+-- What the coordinator gathered from howdah.sizes in every group for this statement.
+CREATE FUNCTION howdah.placements() RETURNS TABLE (relation oid, shard bigint, host text, port int, size bigint)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    provided json := nullif(current_setting('howdah.placements', true), '');
+BEGIN
+    IF provided IS NULL THEN
+        PERFORM howdah.refuse('citus_tables and citus_shards cannot be read from inside a function',
+                              'Query the view in a statement of its own.');
+    END IF;
+    RETURN QUERY SELECT howdah.find(p.name), p.shard, p.host, p.port, p.size
+                 FROM json_to_recordset(provided) p (name text, shard bigint, host text, port int, size bigint);
+END $$;
+
+CREATE VIEW pg_catalog.citus_shards AS
+SELECT t.relation::regclass AS table_name,
+       (t.relation::bigint << 31) + p.shard AS shardid,
+       CASE WHEN t.key IS NULL THEN t.relation::regclass::text
+            ELSE format('howdah_shard_%s_%s.%I', p.shard, c.relnamespace, c.relname) END AS shard_name,
+       CASE WHEN t.key IS NULL THEN 'reference' ELSE 'distributed' END AS citus_table_type,
+       coalesce(t.colocation, 0)::int AS colocation_id,
+       p.host AS nodename,
+       p.port AS nodeport,
+       p.size AS shard_size
+FROM howdah.placements() p JOIN howdah.tables t USING (relation) JOIN pg_class c ON c.oid = t.relation
+ORDER BY t.relation::regclass::text, shardid, nodename, nodeport;
+
+CREATE VIEW pg_catalog.citus_tables AS
+SELECT s.table_name, s.citus_table_type,
+       coalesce(a.attname::text, '<none>') AS distribution_column,
+       s.colocation_id,
+       pg_size_pretty(sum(s.shard_size)) AS table_size,
+       count(DISTINCT s.shardid) AS shard_count,
+       pg_get_userbyid(c.relowner) AS table_owner,
+       am.amname AS access_method
+FROM pg_catalog.citus_shards s
+JOIN howdah.tables t ON t.relation = s.table_name
+JOIN pg_class c ON c.oid = t.relation
+JOIN pg_am am ON am.oid = c.relam
+LEFT JOIN pg_attribute a ON (a.attrelid, a.attnum) = (t.relation, t.key)
+GROUP BY s.table_name, s.citus_table_type, a.attname, s.colocation_id, c.relowner, am.amname
+ORDER BY s.table_name::text;
+
+GRANT SELECT ON pg_catalog.citus_shards, pg_catalog.citus_tables TO PUBLIC;
+
+-- CREATE EXTENSION citus installs nothing, but libraries look for its row. pg_dump skips an object id this low.
+CREATE FUNCTION howdah.create_citus_extension(if_not_exists boolean) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM pg_extension WHERE extname = 'citus') THEN
+        IF NOT if_not_exists THEN
+            RAISE duplicate_object USING MESSAGE = 'extension "citus" already exists';
+        END IF;
+    ELSIF NOT current_setting('is_superuser')::boolean THEN
+        RAISE insufficient_privilege USING MESSAGE = 'permission denied to create extension "citus"',
+            HINT = 'Must be superuser to create this extension.';
+    ELSE
+        INSERT INTO pg_extension (oid, extname, extowner, extnamespace, extrelocatable, extversion)
+        SELECT 16383, 'citus', nspowner, oid, false, '13.2-1' FROM pg_namespace WHERE nspname = 'pg_catalog';
+    END IF;
+END $$;

@@ -1,0 +1,131 @@
+-- What distributed and reference tables may have. The home group checks each table that a statement has touched.
+
+-- How a foreign key is kept:
+--   whole       neither table is distributed, so PostgreSQL keeps it at home
+--   sharded     each shard has a key of its own
+--   pending     one table is distributed and the other not yet, so the writes that it would check are refused
+--   impossible  no shard could ever see the rows that it needs
+CREATE FUNCTION howdah.enforcement(c pg_constraint) RETURNS text LANGUAGE sql STABLE
+RETURN (SELECT CASE
+            WHEN source.key IS NULL AND target.key IS NULL THEN 'whole'
+            WHEN source.relation IS NULL OR target.relation IS NULL THEN 'pending'
+            WHEN target.key IS NULL THEN 'sharded'
+            WHEN source.colocation = target.colocation
+                 AND (c).conkey[array_position((c).confkey, target.key)] = source.key THEN 'sharded'
+            ELSE 'impossible' END
+        FROM (SELECT) one
+        LEFT JOIN howdah.tables source ON source.relation = (c).conrelid
+        LEFT JOIN howdah.tables target ON target.relation = (c).confrelid);
+
+-- The foreign keys from and to a table. pg_constraint has no index for the latter, but their triggers have.
+CREATE FUNCTION howdah.foreign_keys(relation oid) RETURNS SETOF pg_constraint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT * FROM pg_constraint c
+    WHERE c.oid = ANY (ARRAY(SELECT tgconstraint FROM pg_trigger WHERE tgrelid = relation AND tgconstrrelid <> 0))
+      AND c.contype = 'f' AND NOT EXISTS (SELECT FROM howdah.shards WHERE shard = c.conrelid);
+END $$;
+
+CREATE FUNCTION howdah.check_foreign_keys(relation oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    c pg_constraint;
+    key pg_attribute;
+    sets_key boolean;
+BEGIN
+    FOR c IN SELECT * FROM howdah.foreign_keys(relation) LOOP
+        IF howdah.enforcement(c) = 'impossible' THEN
+            PERFORM howdah.refuse(
+                format('foreign key "%s" from table "%s" to distributed table "%s" cannot be enforced',
+                       c.conname, howdah.name_of(c.conrelid), howdah.name_of(c.confrelid)),
+                'Co-locate the two tables and pair their distribution columns in the key, or refer to a reference table.');
+        END IF;
+        SELECT a.* INTO key FROM howdah.tables t JOIN pg_attribute a ON (a.attrelid, a.attnum) = (t.relation, t.key)
+        WHERE t.relation = c.conrelid AND t.key = ANY (c.conkey);
+        CONTINUE WHEN NOT FOUND;
+        -- SET NULL on a NOT NULL column fails as it would on one server, before any row could be misplaced.
+        sets_key := (c.confdeltype = 'd' OR c.confdeltype = 'n' AND NOT key.attnotnull)
+                    AND key.attnum = ANY (coalesce(c.confdelsetcols, c.conkey))
+                 OR c.confupdtype = 'd' OR c.confupdtype = 'n' AND NOT key.attnotnull
+                 OR c.confupdtype = 'c' AND howdah.is_reference(c.confrelid);
+        IF sets_key THEN
+            PERFORM howdah.refuse(
+                format('an action of foreign key "%s" would change distribution column "%s"', c.conname, key.attname),
+                'Use NO ACTION, RESTRICT or ON DELETE CASCADE, or list the other columns after SET NULL.');
+        END IF;
+    END LOOP;
+END $$;
+
+-- Each shard enforces these alone, which is enough only if conflicting rows have equal keys.
+CREATE FUNCTION howdah.check_uniqueness(relation oid, key int2) RETURNS void LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    unkeyed text;
+BEGIN
+    SELECT howdah.name_of(i.indexrelid) INTO unkeyed
+    FROM pg_index i LEFT JOIN pg_constraint c ON (c.conrelid, c.conindid, c.contype) = (relation, i.indexrelid, 'x')
+    WHERE i.indrelid = relation AND (i.indisunique OR i.indisexclusion) AND NOT EXISTS (
+        SELECT FROM generate_series(0, i.indnkeyatts - 1) n
+        WHERE i.indkey[n] = key
+          AND NOT EXISTS (SELECT FROM pg_collation WHERE oid = i.indcollation[n] AND NOT collisdeterministic)
+          AND (c.oid IS NULL OR (SELECT oprcanhash FROM pg_operator WHERE oid = c.conexclop[n + 1])));
+    IF FOUND THEN
+        PERFORM howdah.refuse(
+            format('"%s" cannot be enforced across the shards of table "%s"', unkeyed, howdah.name_of(relation)),
+            format('Include distribution column %s in each primary key, unique index and exclusion constraint.',
+                   howdah.column_list(relation, ARRAY[key], '"%s"')));
+    END IF;
+END $$;
+
+CREATE FUNCTION howdah.check_distributed_table(t howdah.tables) RETURNS void LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    trigger name;
+BEGIN
+    IF howdah.key_family(t.relation, t.key) <> t.key_family THEN
+        PERFORM howdah.refuse(
+            format('the distribution column of table "%s" cannot change to a type that hashes differently',
+                   howdah.name_of(t.relation)),
+            'Copy the rows into a new distributed table that has the new type.');
+    END IF;
+    PERFORM howdah.check_uniqueness(t.relation, t.key);
+    -- Bit 1 of tgtype means FOR EACH ROW. Bits 4, 8 and 16 mean INSERT, DELETE and UPDATE.
+    SELECT tgname INTO trigger FROM pg_trigger
+    WHERE tgrelid = t.relation AND NOT howdah.is_own_function(tgfoid)
+      AND (tgtype & 1 = 0 AND tgtype & 28 <> 0 OR tgoldtable IS NOT NULL OR tgnewtable IS NOT NULL);
+    IF FOUND THEN
+        PERFORM howdah.refuse(
+            format('trigger "%s" on distributed table "%s" would see only one shard of a statement',
+                   trigger, howdah.name_of(t.relation)),
+            'Use a FOR EACH ROW trigger without transition tables.');
+    END IF;
+END $$;
+
+CREATE FUNCTION howdah.check_table(relation oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    t howdah.tables := (SELECT t FROM howdah.tables t WHERE t.relation = check_table.relation);
+    c pg_class := (SELECT c FROM pg_class c WHERE oid = relation);
+    feature text;
+BEGIN
+    IF t.relation IS NOT NULL AND c.relkind = 'p' OR EXISTS (
+        SELECT FROM pg_inherits i JOIN howdah.tables placed ON placed.relation IN (i.inhrelid, i.inhparent)
+        WHERE i.inhrelid = c.oid OR i.inhparent = c.oid
+    ) THEN
+        PERFORM howdah.refuse('distributed and reference tables cannot take part in partitioning or inheritance',
+                              'Use a plain table, or leave the hierarchy undistributed.');
+    END IF;
+    IF t.relation IS NOT NULL THEN
+        feature := CASE
+            WHEN c.reloftype <> 0 THEN 'OF a composite type'
+            WHEN c.relam <> (SELECT oid FROM pg_am WHERE amname = 'heap') THEN 'an access method other than heap'
+            WHEN EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid) THEN 'rules'
+            WHEN t.key IS NULL AND c.relforcerowsecurity THEN 'FORCE ROW LEVEL SECURITY' END;
+        IF feature IS NOT NULL THEN
+            PERFORM howdah.refuse(
+                format('%s table "%s" cannot use %s',
+                       CASE WHEN t.key IS NULL THEN 'reference' ELSE 'distributed' END, c.relname, feature),
+                'Do without it, or leave the table undistributed.');
+        END IF;
+    END IF;
+    IF t.key IS NOT NULL THEN
+        PERFORM howdah.check_distributed_table(t);
+    END IF;
+    PERFORM howdah.check_foreign_keys(relation);
+END $$;

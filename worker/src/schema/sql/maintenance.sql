@@ -1,0 +1,78 @@
+-- Look-ups for the commands that name shards directly: TRUNCATE, LOCK, VACUUM and concurrent index builds.
+
+-- This group's shards of the named tables, or those shards' indexes of the given names. Outside home, the copy of a
+-- reference table stands for its shard.
+CREATE FUNCTION howdah.counterparts(names text[]) RETURNS TABLE (schema name, name name)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY
+    SELECT n.nspname, c.relname
+    FROM unnest(names) WITH ORDINALITY given (name, position)
+    JOIN pg_class named ON named.oid = howdah.find(given.name)
+    JOIN howdah.tables t ON t.relation = howdah.relation_of('pg_class', named.oid)
+    LEFT JOIN howdah.shards s USING (relation)
+    JOIN pg_namespace n ON n.oid = (SELECT relnamespace FROM pg_class WHERE oid = coalesce(s.shard, t.relation))
+    JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, named.relname)
+    WHERE s.shard IS NOT NULL OR t.key IS NULL AND NOT howdah.is_home()
+    ORDER BY given.position, s.id;
+END $$;
+
+CREATE FUNCTION howdah.placed_tables_in(schema name) RETURNS regclass[] LANGUAGE sql STABLE
+RETURN ARRAY(SELECT relation::regclass FROM howdah.tables JOIN pg_class c ON c.oid = relation
+             JOIN pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname = schema);
+
+-- The tables that TRUNCATE … CASCADE empties.
+CREATE FUNCTION howdah.with_referrers(relations regclass[]) RETURNS regclass[]
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
+    WITH RECURSIVE reached (relation) AS (
+        SELECT unnest(relations)::oid
+        UNION
+        SELECT c.conrelid FROM reached, howdah.foreign_keys(reached.relation) c WHERE c.confrelid = reached.relation
+    )
+    SELECT array_agg(relation::regclass) FROM reached WHERE relation IS NOT NULL;
+END;
+
+-- Tries CREATE INDEX on the empty shell and takes it back. That gives PostgreSQL's own errors and its choice of name.
+-- Both results are NULL if IF NOT EXISTS found the index.
+CREATE FUNCTION howdah.try_index(key text, table_name text, statement text, path text, OUT name text, OUT definition text)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    shell oid := howdah.find(table_name);
+    known oid[];
+BEGIN
+    PERFORM howdah.set_mode(key, 'reconcile'), howdah.check_owner(shell);
+    EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', table_name);
+    known := ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = shell);
+    PERFORM set_config('search_path', path, true);
+    EXECUTE statement;
+    PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
+    PERFORM howdah.check_table(shell);
+    SELECT howdah.name_of(indexrelid), pg_get_indexdef(indexrelid) INTO name, definition
+    FROM pg_index WHERE indrelid = shell AND indexrelid <> ALL (known);
+    RAISE SQLSTATE 'HD002';
+EXCEPTION WHEN SQLSTATE 'HD002' THEN
+    RETURN;
+END $$;
+CALL howdah.make_exact('howdah.try_index');
+
+-- The statements that build and drop an index concurrently on each of this group's shards and, outside home, its shell.
+-- The index of a shell or shard that has the name already is the remains of an attempt that was cut short.
+CREATE FUNCTION howdah.index_builds(table_name text, name text, definition text) RETURNS TABLE (build text, undo text)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY
+    SELECT howdah.replace_first(howdah.replace_first(definition, ' INDEX ', ' INDEX CONCURRENTLY '),
+                                format(' ON %s ', table_name), format(' ON %s ', c.oid::regclass)),
+           format('DROP INDEX CONCURRENTLY IF EXISTS %s.%I', c.relnamespace::regnamespace, name)
+    FROM (SELECT shard, id FROM howdah.shards WHERE relation = howdah.find(table_name)
+          UNION ALL
+          SELECT howdah.find(table_name), NULL WHERE NOT howdah.is_home()) s
+    JOIN pg_class c ON c.oid = s.shard ORDER BY s.id;
+END $$;
+
+CREATE FUNCTION howdah.adopt_indexes(key text, table_name text) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.check_key(key);
+    PERFORM howdah.tie_parts(howdah.find(table_name));
+END $$;

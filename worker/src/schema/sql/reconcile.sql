@@ -1,0 +1,161 @@
+-- Brings shards and guards into line with the shells that a statement touched.
+--
+-- A group's shards of one table are alike, so each step compares the shell with one of them, the model, and runs the
+-- resulting statements on all. Statements that hold a user's expression run with the client's rights, never with the
+-- superuser's, because PostgreSQL evaluates expressions even while it only parses them.
+
+CREATE FUNCTION howdah.model_shard(shell oid) RETURNS oid LANGUAGE sql STABLE
+RETURN (SELECT shard FROM howdah.shards WHERE relation = shell ORDER BY id LIMIT 1);
+
+CREATE FUNCTION howdah.for_each_shard(shell oid, statement text) RETURNS text[] LANGUAGE sql STABLE
+RETURN ARRAY(SELECT replace(statement, format('howdah_shard_%s_', min(id) OVER ()), format('howdah_shard_%s_', id))
+             FROM howdah.shards WHERE relation = shell ORDER BY id);
+
+-- `path` is the client's search_path, which USING clauses and the bodies of its functions may need.
+CREATE FUNCTION howdah.on_shards(shell oid, statements text[], path text DEFAULT 'pg_temp') RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    scripts text[];
+    script text;
+BEGIN
+    IF cardinality(statements) > 0 THEN
+        scripts := howdah.for_each_shard(shell, array_to_string(statements, '; '));
+        PERFORM set_config('search_path', concat_ws(', ', 'pg_catalog', nullif(path, '')), true);
+        FOREACH script IN ARRAY scripts LOOP
+            EXECUTE script;
+        END LOOP;
+    END IF;
+END $$;
+
+-- `namespace` is the home group's object id of the shell's schema.
+CREATE FUNCTION howdah.ensure_shard_schema(shell oid, shard_id bigint, namespace oid) RETURNS name LANGUAGE plpgsql AS $$
+DECLARE
+    schema name := format('howdah_shard_%s_%s', shard_id, namespace);
+BEGIN
+    IF to_regnamespace(schema) IS NULL THEN
+        BEGIN
+            EXECUTE format('CREATE SCHEMA %I', schema);
+            PERFORM howdah.tie('pg_namespace', to_regnamespace(schema), 'pg_namespace', relnamespace) FROM pg_class WHERE oid = shell;
+        EXCEPTION WHEN unique_violation OR duplicate_schema THEN
+            -- Another transaction made it for a co-located table, and has committed.
+            NULL;
+        END;
+    END IF;
+    RETURN schema;
+END $$;
+
+-- Follows a change of the shell's name or schema.
+CREATE FUNCTION howdah.place_shards(key text, shell oid, namespace oid) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    model pg_class := (SELECT c FROM pg_class c WHERE oid = howdah.model_shard(shell));
+    s howdah.shards;
+BEGIN
+    PERFORM howdah.check_key(key);
+    IF model.relname <> howdah.name_of(shell) THEN
+        PERFORM howdah.on_shards(shell, howdah.alter_table(model.oid, ARRAY[format('RENAME TO %I', howdah.name_of(shell))]));
+    END IF;
+    IF split_part(model.relnamespace::regnamespace::text, '_', 4) <> namespace::text THEN
+        FOR s IN SELECT * FROM howdah.shards WHERE relation = shell ORDER BY id LOOP
+            EXECUTE format('ALTER TABLE %s SET SCHEMA %I', s.shard::regclass, howdah.ensure_shard_schema(shell, s.id, namespace));
+        END LOOP;
+        PERFORM howdah.on_shards(shell, howdah.table_grants(shell, model.oid));
+    END IF;
+END $$;
+
+CREATE FUNCTION howdah.tie_parts(shell oid) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM howdah.untied_parts(shell, howdah.model_shard(shell))) THEN
+        PERFORM howdah.tie(p.catalog, p.dependent, p.catalog, p.object)
+        FROM howdah.shards s, howdah.untied_parts(shell, s.shard) p WHERE s.relation = shell;
+    END IF;
+END $$;
+
+-- The steps that need a superuser. `is_new` says that the table's rows were in the shell until now.
+CREATE FUNCTION howdah.secure_shards(key text, shell oid, is_new boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    model oid := howdah.model_shard(shell);
+    stand_ins text[] := howdah.stand_in_changes(shell, model);
+BEGIN
+    PERFORM howdah.check_key(key);
+    PERFORM howdah.tie_parts(shell);
+    PERFORM howdah.on_shards(shell, howdah.owner_change(shell, model));
+    PERFORM howdah.on_shards(shell, howdah.table_grants(shell, model));
+    PERFORM howdah.on_shards(shell, howdah.column_grants(shell, model));
+    IF cardinality(stand_ins) > 0 THEN
+        PERFORM howdah.check_new_pending_keys(shell, model) WHERE NOT is_new;
+        PERFORM howdah.on_shards(shell, stand_ins);
+        PERFORM howdah.tie('pg_trigger', t.oid, 'pg_constraint', want.foreign_key)
+        FROM howdah.stand_ins(shell) want, howdah.shards s, pg_trigger t
+        WHERE s.relation = shell AND (t.tgrelid, t.tgname) = (s.shard, want.name) AND NOT EXISTS (
+            SELECT FROM pg_depend WHERE (classid, objid, refclassid) = ('pg_trigger'::regclass, t.oid, 'pg_constraint'::regclass));
+    END IF;
+    IF cardinality(howdah.trigger_states(shell, model)) > 0 THEN
+        PERFORM howdah.execute(howdah.trigger_states(shell, shard)) FROM howdah.shards WHERE relation = shell;
+    END IF;
+END $$;
+
+CREATE FUNCTION howdah.execute(statements text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE array_to_string(statements, '; ');
+END $$;
+
+CREATE FUNCTION howdah.reconcile_columns(shell oid, conversions jsonb, fills jsonb, path text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    model oid := howdah.model_shard(shell);
+BEGIN
+    PERFORM howdah.on_shards(shell, howdah.column_renames(shell, model));
+    PERFORM howdah.on_shards(shell, howdah.column_layout(shell, model, conversions, fills), path);
+    PERFORM howdah.on_shards(shell, howdah.column_properties(shell, model), path);
+END $$;
+
+-- The touched relations and the tables at the other end of their foreign keys.
+CREATE FUNCTION howdah.with_neighbours(relations oid[]) RETURNS SETOF oid LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT unnest(relations)
+    UNION
+    SELECT unnest(ARRAY[c.conrelid, c.confrelid]) FROM unnest(relations) relation, howdah.foreign_keys(relation) c;
+END;
+
+-- `work` lists what howdah.describe_work says of each touched relation.
+CREATE FUNCTION howdah.reconcile(key text, work jsonb, path text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    item jsonb;
+    shell oid;
+    model oid;
+    touched oid[] := '{}';
+    new oid[] := '{}';
+BEGIN
+    PERFORM howdah.set_mode(key, 'reconcile');
+    FOR item IN SELECT jsonb_array_elements(work) LOOP
+        shell := howdah.find(item ->> 'name');
+        CONTINUE WHEN shell IS NULL;
+        touched := touched || shell;
+        IF item ? 'is_new' THEN
+            new := new || shell;
+        END IF;
+        PERFORM howdah.protect(key, shell);
+        model := howdah.model_shard(shell);
+        CONTINUE WHEN model IS NULL;
+        PERFORM howdah.place_shards(key, shell, (item ->> 'namespace')::oid);
+        PERFORM howdah.on_shards(shell, howdah.part_renames(shell, model));
+        PERFORM howdah.reconcile_columns(shell, item -> 'conversions', item -> 'fills', path);
+        PERFORM howdah.on_shards(shell, howdah.constraint_changes(shell, model, false), path);
+        PERFORM howdah.on_shards(shell, howdah.part_definitions(shell, model), path);
+        PERFORM howdah.on_shards(shell, howdah.table_properties(shell, model) || howdah.index_properties(shell, model), path);
+    END LOOP;
+
+    touched := ARRAY(SELECT howdah.with_neighbours(touched));
+    PERFORM howdah.on_shards(t, howdah.constraint_changes(t, m, true), path)
+    FROM unnest(touched) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
+    PERFORM howdah.secure_shards(key, t, t = ANY (new)) FROM unnest(touched) t WHERE howdah.model_shard(t) IS NOT NULL;
+    PERFORM howdah.protect(key, t) FROM unnest(touched) t WHERE howdah.is_reference(t);
+    PERFORM howdah.set_mode(key, NULL);
+END $$;
+
+CALL howdah.make_exact('howdah.column_layout');
+CALL howdah.make_exact('howdah.column_properties');
+CALL howdah.make_exact('howdah.constraint_changes');
+CALL howdah.make_exact('howdah.part_definitions');
