@@ -71,7 +71,7 @@ pub fn is_global(statement: &NodeEnum) -> bool {
         SecLabelStmt(label) => label.objtype(),
         _ => return false,
     };
-    use ObjectType::*;
+    use self::ObjectType::*;
     matches!(object, ObjectRole | ObjectDatabase | ObjectTablespace | ObjectParameterAcl)
 }
 
