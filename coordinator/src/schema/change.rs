@@ -1,6 +1,6 @@
 //! DDL inside a transaction: run at home, repeated on the other groups' shells, then reconciled onto the shards.
 
-use super::calls::{SEARCH_PATH, ask_home_json, call_all, call_others, keyed, run_at_home};
+use super::calls::{SEARCH_PATH, ask_home, ask_home_json, call_all, call_others, complete_rows, keyed, run_at_home};
 use super::relations::{self, Kind};
 use super::{reading, rows};
 use crate::executor::{Call, Executor};
@@ -90,9 +90,26 @@ pub async fn end(executor: &mut Executor, hints: Value) -> SqlResult<Report> {
 pub async fn finish(executor: &mut Executor, report: Report) -> SqlResult<()> {
     let database = executor.database();
     executor.change_schema(report.dropped.iter().map(|&table| Change::Forget { database, table }).collect());
+    for item in &report.work {
+        for sequence in item["sequences"].as_array().into_iter().flatten() {
+            hand_out_numbers(executor, item["name"].as_str().unwrap_or_default(), &sequence.to_string()).await?;
+        }
+    }
     reconcile(executor, &report.work).await?;
     for item in report.work.iter().filter(|item| item["refill"] == true) {
         rows::refill_copies(executor, item["name"].as_str().unwrap_or_default()).await?;
+    }
+    Ok(())
+}
+
+/// Gives each group one value of a new column's sequence for each row that it has.
+async fn hand_out_numbers(executor: &mut Executor, table: &str, sequence: &str) -> SqlResult<()> {
+    let groups = executor.groups();
+    let counts = call_all(executor, &groups, keyed(executor, "SELECT howdah.count_rows($1, $2)").bind(table)).await?;
+    for (group, [count]) in groups.into_iter().zip(counts.into_iter().flat_map(complete_rows)) {
+        let draw = keyed(executor, "SELECT howdah.draw_numbers($1, $2, $3)").bind(sequence).bind(count);
+        let numbers = ask_home(executor, draw).await?.unwrap_or_default();
+        executor.call(group, Call::internal("SELECT howdah.keep_numbers($1, $2)").bind(sequence).bind(numbers)).await?;
     }
     Ok(())
 }

@@ -24,7 +24,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "reconcile",
     "distribute",
     "reference",
-    "changes",
+    "numbering", "changes",
     "roles",
     "maintenance",
     "citus",

@@ -32,9 +32,10 @@ BEGIN
     RETURN (
         SELECT jsonb_object_agg(c.name, CASE
             WHEN a.atthasmissing THEN quote_literal(array_to_string(a.attmissingval, ''))
-            WHEN is_rewritten THEN howdah.check_clockless(c.expression)
+            WHEN is_rewritten THEN coalesce(n.fill, howdah.check_clockless(c.expression))
             ELSE 'NULL' END)
         FROM howdah.columns c JOIN pg_attribute a ON (a.attrelid, a.attnum) = (c.relation, c.number)
+        LEFT JOIN howdah.numbered_columns(t) n ON n.name = c.name
         WHERE c.relation = t.relation AND c.number > t.columns AND NOT c.is_dropped);
 END $$;
 
@@ -53,7 +54,9 @@ BEGIN
                                   'Run the ALTER TABLE as a statement of its own.');
         END IF;
         PERFORM howdah.check_clockless(value) FROM jsonb_each_text(hints -> 'conversions');
-        work := work || jsonb_build_object('fills', howdah.fills(t, is_rewritten, hints), 'conversions', hints -> 'conversions');
+        work := work || jsonb_build_object(
+            'fills', howdah.fills(t, is_rewritten, hints), 'conversions', hints -> 'conversions',
+            'sequences', ARRAY(SELECT sequence::bigint FROM howdah.numbered_columns(t) WHERE is_rewritten));
     ELSIF t.relation IS NOT NULL THEN
         work := work || jsonb_build_object('refill', is_rewritten OR EXISTS (
             SELECT FROM pg_attribute a LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)

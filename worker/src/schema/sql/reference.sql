@@ -92,7 +92,23 @@ BEGIN
     SELECT json_agg(grouped ORDER BY run) INTO runs FROM grouped;
 END $$;
 
--- Locks the rows that equal `rows`, and says where each is. With a primary key this waits for an earlier writer that
+-- Equal rows are interchangeable, so the n-th wanted one is paired with the n-th stored one.
+CREATE FUNCTION howdah.locate_keyless_rows(target regclass, lines text[]) RETURNS tid[]
+LANGUAGE plpgsql SET enable_nestloop = off SET jit = off AS $$
+DECLARE
+    places tid[];
+BEGIN
+    EXECUTE format('SELECT array_agg(stored.place ORDER BY wanted.n)
+                    FROM (SELECT line, n, row_number() OVER (PARTITION BY line) AS copy
+                          FROM unnest($1) WITH ORDINALITY w (line, n)) wanted
+                    LEFT JOIN (SELECT line, place, row_number() OVER (PARTITION BY line) AS copy
+                               FROM (SELECT concat(ROW(t.*)), t.ctid FROM ONLY %s t) s (line, place)
+                               WHERE line IN (SELECT unnest($1))) stored USING (line, copy)', target)
+    INTO places USING lines;
+    RETURN places;
+END $$;
+
+-- Says where the rows that equal `rows` are. With a primary key this waits for an earlier writer that
 -- has committed at home and not yet here.
 CREATE FUNCTION howdah.locate_rows(target regclass, rows text) RETURNS tid[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -105,20 +121,12 @@ BEGIN
     WHERE i.indrelid = target AND i.indisprimary AND i.indimmediate AND (a.attrelid, a.attnum) = (target, i.indkey[k])
       AND c.oid = i.indclass[k] AND o.oid = m.amopopr
       AND (m.amopfamily, m.amoplefttype, m.amoprighttype, m.amopstrategy) = (c.opcfamily, c.opcintype, c.opcintype, 3);
-    IF same_key IS NOT NULL THEN
-        EXECUTE format('SELECT ARRAY(SELECT (SELECT t.ctid FROM ONLY %s t WHERE %s FOR NO KEY UPDATE)
-                                     FROM (SELECT unnest($1::%1$s[]) AS item) wanted)', target, same_key)
-        INTO places USING rows;
-    ELSE
-        -- Equal rows are interchangeable, so the n-th wanted one is paired with the n-th stored one.
-        EXECUTE format('SELECT array_agg(stored.place ORDER BY wanted.n)
-                        FROM (SELECT line, n, row_number() OVER (PARTITION BY line) AS copy
-                              FROM unnest($1::text[]) WITH ORDINALITY w (line, n)) wanted
-                        LEFT JOIN (SELECT line, place, row_number() OVER (PARTITION BY line) AS copy
-                                   FROM (SELECT concat(ROW(t.*)), t.ctid FROM ONLY %s t) s (line, place)
-                                   WHERE line = ANY ($1::text[])) stored USING (line, copy)', target)
-        INTO places USING rows;
+    IF same_key IS NULL THEN
+        RETURN howdah.locate_keyless_rows(target, rows::text[]);
     END IF;
+    EXECUTE format('SELECT ARRAY(SELECT (SELECT t.ctid FROM ONLY %1$s t WHERE %2$s FOR NO KEY UPDATE)
+                                 FROM (SELECT unnest($1::%1$s[]) AS item) wanted)', target, same_key)
+    INTO places USING rows;
     RETURN places;
 END $$;
 
@@ -133,8 +141,8 @@ BEGIN
     -- A nested loop changes the rows in the order that they changed at home, where no unique index objected.
     IF NOT renumbered THEN
         EXECUTE format('WITH updated AS (
-                            UPDATE ONLY %s t SET %s FROM (SELECT unnest($1) AS place, unnest($2::%1$s[]) AS item) c
-                            WHERE t.ctid = c.place RETURNING record_image_ne(ROW(%s), ROW(%s)) AS renumbered)
+                            UPDATE ONLY %1$s t SET %2$s FROM (SELECT unnest($1) AS place, unnest($2::%1$s[]) AS item) c
+                            WHERE t.ctid = c.place RETURNING record_image_ne(ROW(%3$s), ROW(%4$s)) AS renumbered)
                         SELECT count(*), bool_or(renumbered) FROM updated',
                        target, howdah.column_list(target, free, '%I = (c.item).%1$I'),
                        howdah.column_list(target, fixed, 't.%I'), howdah.column_list(target, fixed, '(c.item).%I'))

@@ -17,7 +17,9 @@ SELECT a.attrelid AS relation, a.attnum AS number, a.attname AS name, a.attisdro
        CASE WHEN a.attidentity <> '' THEN 'howdah.no_sequence()'
             ELSE regexp_replace(pg_get_expr(d.adbin, d.adrelid), 'nextval\(''([^'']|'''')*''::regclass\)',
                                 'howdah.no_sequence()', 'g') END AS expression,
-       a.attstattarget AS statistics, a.attstorage AS storage, a.attcompression AS compression, a.attoptions AS options
+       a.attstattarget AS statistics, a.attstorage AS storage, a.attcompression AS compression,
+       -- Only the options that users set. A server may keep others there, such as pg_attver, that differ for each table.
+       ARRAY(SELECT option FROM unnest(a.attoptions) option WHERE starts_with(option, 'n_distinct')) AS options
 FROM pg_attribute a LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
 WHERE a.attnum > 0;
 GRANT SELECT ON howdah.columns TO PUBLIC;
