@@ -5,6 +5,7 @@ mod crash;
 mod differential;
 mod flights;
 mod login;
+mod schema;
 mod sdk;
 mod supervisor;
 mod up;

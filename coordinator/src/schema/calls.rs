@@ -1,9 +1,12 @@
 //! Short ways to run statements and helper functions in the groups.
 
 use crate::executor::{Call, Executor, Reply};
-use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::catalog::ShardSchema;
+use howdah_common::error::{SqlError, SqlResult, SqlState, field};
 use howdah_common::ids::GroupId;
 use serde::de::DeserializeOwned;
+
+const DEPENDENT_OBJECTS_STILL_EXIST: &str = "2BP01";
 
 /// An argument that hands the client's `search_path` to a function which pins its own.
 pub const SEARCH_PATH: &str = "pg_catalog.current_setting('search_path')";
@@ -42,7 +45,18 @@ pub async fn call_others(executor: &mut Executor, call: Call) -> SqlResult<Vec<R
 
 /// Runs the client's statement and returns its tag.
 pub async fn run_at_home(executor: &mut Executor, sql: &str) -> SqlResult<String> {
-    Ok(executor.call(GroupId::HOME, Call::client(sql)).await?.tag)
+    Ok(executor.call(GroupId::HOME, Call::client(sql)).await.map_err(without_shards)?.tag)
+}
+
+/// A refused `DROP` lists the dependent objects, one a line. The shell's line stands for those of its shards.
+fn without_shards(error: SqlError) -> SqlError {
+    let SqlError::Postgres(diagnostic) = &error else { return error };
+    let Some(detail) = diagnostic.get(field::DETAIL).filter(|_| error.code() == DEPENDENT_OBJECTS_STILL_EXIST) else {
+        return error;
+    };
+    let is_own = |line: &&str| line.contains(ShardSchema::PREFIX) || line.contains("howdah.apply_");
+    let lines: Vec<_> = detail.lines().filter(|line| !is_own(line)).collect();
+    diagnostic.clone().with(field::DETAIL, lines.join("\n")).into()
 }
 
 pub async fn run_everywhere(executor: &mut Executor, sql: &str) -> SqlResult<String> {

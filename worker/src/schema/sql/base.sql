@@ -135,5 +135,8 @@ CREATE FUNCTION howdah.stored_columns(relation oid) RETURNS int2[] LANGUAGE sql 
 RETURN ARRAY(SELECT attnum FROM pg_attribute
              WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped AND attgenerated = '');
 
+CREATE FUNCTION howdah.has_fixed_snapshot() RETURNS boolean LANGUAGE sql STABLE
+RETURN current_setting('transaction_isolation') IN ('repeatable read', 'serializable');
+
 CREATE FUNCTION howdah.is_hidden(schema text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN schema = 'howdah' OR starts_with(schema, 'howdah_shard_');

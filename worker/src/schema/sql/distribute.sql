@@ -54,7 +54,7 @@ BEGIN
     ELSIF EXISTS (SELECT FROM pg_index WHERE indrelid = shell AND NOT indisvalid) THEN
         PERFORM howdah.refuse(format('table "%s" cannot be distributed while it has an invalid index', c.relname),
                               'Drop or rebuild the index.');
-    ELSIF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') AND pg_relation_size(shell) > 0 THEN
+    ELSIF howdah.has_fixed_snapshot() AND pg_relation_size(shell) > 0 THEN
         PERFORM howdah.refuse(format('the rows of table "%s" cannot be moved under a snapshot that may not see them all', c.relname),
                               'Distribute the table in a READ COMMITTED transaction.');
     END IF;

@@ -98,12 +98,26 @@ BEGIN
     END IF;
 END $$;
 
+-- A snapshot from before a table was distributed shows neither its record nor its shards, so DDL would miss them.
+-- pg_get_object_address looks past the snapshot.
+CREATE FUNCTION howdah.check_still_undistributed(c pg_class) RETURNS void LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM pg_get_object_address('trigger', ARRAY[nspname, c.relname, 'howdah_guard']::text[], '{}')
+    FROM pg_namespace WHERE oid = c.relnamespace;
+    RAISE serialization_failure USING MESSAGE = format('table "%s" was distributed after this transaction began', c.relname);
+EXCEPTION WHEN undefined_object THEN
+    RETURN;
+END $$;
+
 CREATE FUNCTION howdah.check_table(relation oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
 DECLARE
     t howdah.tables := (SELECT t FROM howdah.tables t WHERE t.relation = check_table.relation);
     c pg_class := (SELECT c FROM pg_class c WHERE oid = relation);
     feature text;
 BEGIN
+    IF t.relation IS NULL AND c.relkind = 'r' AND howdah.has_fixed_snapshot() THEN
+        PERFORM howdah.check_still_undistributed(c);
+    END IF;
     IF t.relation IS NOT NULL AND c.relkind = 'p' OR EXISTS (
         SELECT FROM pg_inherits i JOIN howdah.tables placed ON placed.relation IN (i.inhrelid, i.inhparent)
         WHERE i.inhrelid = c.oid OR i.inhparent = c.oid
