@@ -48,7 +48,8 @@ END $$;
 
 -- A proof that holds for one purpose in one transaction. Unlike the key, it may stand where users can read it.
 CREATE FUNCTION howdah.signature(key text, purpose text) RETURNS text LANGUAGE sql STABLE
-RETURN encode(sha256(textsend(purpose) || int4send(pg_backend_pid()) || timestamptz_send(now()) || textsend(key)), 'hex');
+RETURN encode(sha256(textsend(purpose) || int4send(pg_backend_pid()) || timestamptz_send(now()) || textsend(key)),
+              'hex');
 
 CREATE FUNCTION howdah.is_signed(purpose text, signature text) RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -15,8 +15,8 @@ END $$;
 -- Each group has a clock of its own, so these would differ between shards.
 CREATE FUNCTION howdah.check_clockless(expression text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF expression ~* '\m((now|(transaction|statement)_timestamp)\(|current_(date|time|timestamp)\M|localtime(stamp)?\M)' THEN
-        PERFORM howdah.refuse('a distributed table cannot be rewritten with an expression that reads the transaction''s time',
+    IF expression ~* '\m((now|(transaction|statement)_timestamp)\(|(current_|local)(date|time|timestamp)\M)' THEN
+        PERFORM howdah.refuse('a distributed table cannot be rewritten with an expression that reads the time',
                               'Add the column in an ALTER TABLE of its own, or write the time as a constant.');
     END IF;
     RETURN expression;
@@ -24,11 +24,14 @@ END $$;
 
 -- What the existing rows of a distributed table get in each new column. PostgreSQL has evaluated a stable default once,
 -- for the shell. Only if it rewrote the shell instead do the shards evaluate the default themselves.
-CREATE FUNCTION howdah.fills(t howdah.tables, is_rewritten boolean, hints jsonb) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION howdah.fills(t howdah.tables, is_rewritten boolean, hints jsonb) RETURNS jsonb
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    PERFORM howdah.refuse(format('column "%s" cannot be added and given another default while its table is rewritten', name),
+    PERFORM howdah.refuse(format('column "%s" cannot be added and given another default while its table is rewritten',
+                                 name),
                           'Set the default in an ALTER TABLE of its own.')
-    FROM howdah.columns WHERE is_rewritten AND relation = t.relation AND number > t.columns AND hints -> 'redefaulted' ? name;
+    FROM howdah.columns
+    WHERE is_rewritten AND relation = t.relation AND number > t.columns AND hints -> 'redefaulted' ? name;
     RETURN (
         SELECT jsonb_object_agg(c.name, CASE
             WHEN a.atthasmissing THEN quote_literal(array_to_string(a.attmissingval, ''))
@@ -41,7 +44,8 @@ END $$;
 
 -- What howdah.reconcile needs to know of a touched relation. `refill` asks for the copies of a reference table to be
 -- replaced, because each has evaluated a default or a conversion by itself.
-CREATE FUNCTION howdah.describe_work(relation oid, is_rewritten boolean, hints jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION howdah.describe_work(relation oid, is_rewritten boolean, hints jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
 DECLARE
     c pg_class := (SELECT c FROM pg_class c WHERE oid = relation);
     t howdah.tables := (SELECT t FROM howdah.tables t WHERE t.relation = c.oid);
@@ -50,7 +54,8 @@ BEGIN
     PERFORM howdah.check_table(relation);
     IF t.key IS NOT NULL THEN
         IF is_rewritten AND hints ? 'is_block' THEN
-            PERFORM howdah.refuse(format('distributed table "%s" cannot be rewritten from inside a DO block', c.relname),
+            PERFORM howdah.refuse(format('distributed table "%s" cannot be rewritten from inside a DO block',
+                                         c.relname),
                                   'Run the ALTER TABLE as a statement of its own.');
         END IF;
         PERFORM howdah.check_clockless(value) FROM jsonb_each_text(hints -> 'conversions');
@@ -61,8 +66,10 @@ BEGIN
         work := work || jsonb_build_object('refill', is_rewritten OR EXISTS (
             SELECT FROM pg_attribute a LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
             WHERE a.attrelid = c.oid AND a.attnum > t.columns AND a.atthasmissing
-              AND (d.adbin::text LIKE '{CONST %' AND NOT (SELECT typcategory = 'D' FROM pg_type WHERE oid = a.atttypid)) IS NOT TRUE));
-        IF EXISTS (SELECT FROM howdah.row_changes r WHERE r.transaction = pg_current_xact_id() AND r.relation = c.oid) THEN
+              AND (d.adbin::text LIKE '{CONST %'
+                   AND NOT (SELECT typcategory = 'D' FROM pg_type WHERE oid = a.atttypid)) IS NOT TRUE));
+        IF EXISTS (SELECT FROM howdah.row_changes r
+                   WHERE r.transaction = pg_current_xact_id() AND r.relation = c.oid) THEN
             PERFORM howdah.refuse(format('one DO block cannot both alter and write reference table "%s"', c.relname),
                                   'Use one block for each.');
         END IF;

@@ -10,7 +10,8 @@ DECLARE
     count int := coalesce(shard_count, nullif(current_setting('citus.shard_count', true), '')::int, 32);
 BEGIN
     IF distribution_type IN ('range', 'append') THEN
-        PERFORM howdah.refuse(format('%s distribution is not supported', distribution_type), 'Distribute the table by hash.');
+        PERFORM howdah.refuse(format('%s distribution is not supported', distribution_type),
+                              'Distribute the table by hash.');
     ELSIF distribution_type IS DISTINCT FROM 'hash' THEN
         RAISE invalid_parameter_value USING MESSAGE = format('unknown distribution type %L', distribution_type);
     ELSIF distribution_column IS NULL THEN
@@ -20,13 +21,16 @@ BEGIN
         PERFORM howdah.refuse('citus.shard_replication_factor above 1 is not supported',
                               'Set it to 1. Copies of shards are kept by the standbys of each worker group.');
     ELSIF peer IS NOT NULL AND shard_count IS NOT NULL THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'shard_count cannot be given together with a table in colocate_with',
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'shard_count cannot be given together with a table in colocate_with',
             HINT = 'Co-located tables have the same shards.';
     ELSIF count NOT BETWEEN 1 AND 64000 THEN
-        RAISE invalid_parameter_value USING MESSAGE = format('shard count %s is outside the valid range (1 .. 64000)', count);
+        RAISE invalid_parameter_value
+            USING MESSAGE = format('shard count %s is outside the valid range (1 .. 64000)', count);
     END IF;
     PERFORM howdah.request('create_distributed_table', table_name, jsonb_build_object(
-        'column', distribution_column, 'peer', peer, 'shard_count', count, 'is_alone', lower(colocate_with) = 'none' IS TRUE));
+        'column', distribution_column, 'peer', peer, 'shard_count', count,
+        'is_alone', lower(colocate_with) = 'none' IS TRUE));
 END $$;
 
 CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS void LANGUAGE plpgsql AS $$

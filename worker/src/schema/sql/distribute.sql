@@ -21,11 +21,13 @@ BEGIN
     END IF;
     PERFORM howdah.check_owner(relation);
     PERFORM set_config('howdah.requests',
-                       concat(current_setting('howdah.requests', true), details || jsonb_build_object('table', relation::oid), E'\n'),
+                       concat(current_setting('howdah.requests', true),
+                              details || jsonb_build_object('table', relation::oid), E'\n'),
                        true);
 END $$;
 
-CREATE FUNCTION howdah.take_requests(key text) RETURNS SETOF text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION howdah.take_requests(key text) RETURNS SETOF text
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY SELECT string_to_table(rtrim(current_setting('howdah.requests', true), E'\n'), E'\n');
     PERFORM set_config('howdah.requests', '', true), howdah.set_mode(key, NULL);
@@ -44,7 +46,8 @@ BEGIN
     PERFORM howdah.check_owner(shell);
     IF c.relkind NOT IN ('r', 'p', 'f') THEN
         RAISE wrong_object_type USING MESSAGE = format('"%s" is not a table', c.relname);
-    ELSIF c.relkind = 'f' OR c.relpersistence = 't' OR c.oid < 16384 OR howdah.is_hidden(c.relnamespace::regnamespace::text) THEN
+    ELSIF c.relkind = 'f' OR c.relpersistence = 't' OR c.oid < 16384
+        OR howdah.is_hidden(c.relnamespace::regnamespace::text) THEN
         PERFORM howdah.refuse(format('table "%s" cannot be distributed', c.relname),
                               'Temporary, foreign and system tables stay in the home group.');
     END IF;
@@ -55,14 +58,16 @@ BEGIN
         PERFORM howdah.refuse(format('table "%s" cannot be distributed while it has an invalid index', c.relname),
                               'Drop or rebuild the index.');
     ELSIF howdah.has_fixed_snapshot() AND pg_relation_size(shell) > 0 THEN
-        PERFORM howdah.refuse(format('the rows of table "%s" cannot be moved under a snapshot that may not see them all', c.relname),
+        PERFORM howdah.refuse(format('the rows of table "%s" cannot be moved under an earlier snapshot', c.relname),
                               'Distribute the table in a READ COMMITTED transaction.');
     END IF;
 
     IF request ? 'column' THEN
-        SELECT attnum INTO key FROM pg_attribute WHERE attrelid = shell AND attname = (request ->> 'column')::name AND attnum > 0;
+        SELECT attnum INTO key FROM pg_attribute
+        WHERE attrelid = shell AND attname = (request ->> 'column')::name AND attnum > 0;
         IF NOT FOUND THEN
-            RAISE undefined_column USING MESSAGE = format('column "%s" of relation "%s" does not exist', request ->> 'column', c.relname);
+            RAISE undefined_column
+                USING MESSAGE = format('column "%s" of relation "%s" does not exist', request ->> 'column', c.relname);
         END IF;
         family := howdah.key_family(shell, key);
     END IF;
@@ -70,12 +75,14 @@ BEGIN
         SELECT * INTO peer FROM howdah.tables WHERE relation = (request ->> 'peer')::oid;
         IF peer.key_family IS DISTINCT FROM family THEN
             RAISE invalid_parameter_value USING
-                MESSAGE = format('cannot colocate tables %s and %s', howdah.name_of((request ->> 'peer')::oid), c.relname),
+                MESSAGE = format('cannot colocate tables %s and %s', howdah.name_of((request ->> 'peer')::oid),
+                                 c.relname),
                 DETAIL = CASE WHEN peer.key IS NULL THEN 'The table named by colocate_with is not a distributed table.'
                               ELSE 'The types of their distribution columns hash differently.' END;
         END IF;
     END IF;
-    RETURN request || jsonb_build_object('table', shell::oid::bigint, 'name', shell::text, 'namespace', c.relnamespace::bigint,
+    RETURN request || jsonb_build_object('table', shell::oid::bigint, 'name', shell::text,
+                                         'namespace', c.relnamespace::bigint,
                                          'key', key, 'key_family', family, 'colocation', peer.colocation,
                                          'has_rows', pg_relation_size(shell) > 0);
 END $$;
@@ -119,7 +126,8 @@ BEGIN
     IF shards <> '[]' THEN
         PERFORM howdah.reconcile_columns(shell, NULL, NULL, path);
         PERFORM howdah.execute(howdah.alter_table(s.shard, ARRAY[format(
-            'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L)', howdah.hash_expression(shell), r.min_hash, r.max_hash)]))
+            'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L)', howdah.hash_expression(shell), r.min_hash,
+                r.max_hash)]))
         FROM jsonb_to_recordset(shards) r (id bigint, min_hash int, max_hash int)
         JOIN howdah.shards s ON (s.relation, s.id) = (shell, r.id);
     END IF;
@@ -163,7 +171,8 @@ BEGIN
     IF bytes = 0 THEN
         CLOSE source;
     END IF;
-    RETURN QUERY SELECT width_bucket(r.hash, bounds) - 1, array_agg(r.line)::text FROM unnest(hashes, lines) r (hash, line) GROUP BY 1;
+    RETURN QUERY SELECT width_bucket(r.hash, bounds) - 1, array_agg(r.line)::text
+    FROM unnest(hashes, lines) r (hash, line) GROUP BY 1;
 END $$;
 CALL howdah.make_exact('howdah.next_rows');
 
@@ -172,7 +181,8 @@ CREATE FUNCTION howdah.insert_rows(target regclass, rows text) RETURNS void LANG
 DECLARE
     columns text := howdah.column_list(target, howdah.stored_columns(target), '%I');
 BEGIN
-    EXECUTE format('INSERT INTO %s %s SELECT %s FROM unnest($1::%1$s[])', target, '(' || columns || ') OVERRIDING SYSTEM VALUE', columns)
+    EXECUTE format('INSERT INTO %s %s SELECT %s FROM unnest($1::%1$s[])', target,
+                   '(' || columns || ') OVERRIDING SYSTEM VALUE', columns)
     USING rows;
 END $$;
 
@@ -191,8 +201,10 @@ DECLARE
     target regclass := howdah.find(name);
 BEGIN
     PERFORM howdah.check_key(key);
-    IF EXISTS (SELECT FROM pg_trigger WHERE tgrelid = target AND tgenabled IN ('A', 'R') AND NOT howdah.is_own_function(tgfoid)) THEN
-        PERFORM howdah.refuse(format('the rows of table "%s" cannot be moved without firing its triggers', howdah.name_of(target)),
+    IF EXISTS (SELECT FROM pg_trigger
+               WHERE tgrelid = target AND tgenabled IN ('A', 'R') AND NOT howdah.is_own_function(tgfoid)) THEN
+        PERFORM howdah.refuse(format('the rows of table "%s" cannot be moved without firing its triggers',
+                                     howdah.name_of(target)),
                               'Disable its ALWAYS and REPLICA triggers until the table is distributed.');
     ELSIF howdah.is_reference(target) OR EXISTS (SELECT FROM howdah.foreign_keys(target) WHERE confrelid = target) THEN
         EXECUTE format('DELETE FROM ONLY %s', target);

@@ -1,4 +1,4 @@
--- Guards keep code that the planner cannot see from using an empty shell, or from writing one copy of a reference table.
+-- Guards keep code that the planner cannot see from using an empty shell or writing one copy of a reference table.
 
 -- How many functions are running, the caller included.
 CREATE FUNCTION howdah.call_depth() RETURNS int LANGUAGE plpgsql STABLE SECURITY DEFINER
@@ -20,7 +20,8 @@ DECLARE
 BEGIN
     IF howdah.is_distributed(relation) THEN
         PERFORM howdah.refuse(
-            format('distributed table "%s" cannot be used from inside a function, trigger, foreign key or utility statement', name),
+            format('distributed table "%s" cannot be used from a function, trigger, foreign key or utility statement',
+                   name),
             'Name the table in a statement of its own. If a foreign key leads to it, distribute the other table too.');
     ELSIF howdah.is_reference(relation) THEN
         PERFORM howdah.refuse(
@@ -34,7 +35,8 @@ END $$;
 
 -- Stands in a statistics object of each shell, so it is evaluated whenever the shell is planned. DDL and maintenance
 -- plan tables too. They pass, but the functions that they call run deeper and do not.
-CREATE FUNCTION howdah.guard(relation oid) RETURNS int LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION howdah.guard(relation oid) RETURNS int
+LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     depth int := howdah.call_depth();
 BEGIN
@@ -98,7 +100,8 @@ END $$;
 
 CREATE FUNCTION howdah.trigger_state_clause(state "char", name name) RETURNS text LANGUAGE sql STABLE
 RETURN format('%s TRIGGER %I',
-              CASE state WHEN 'O' THEN 'ENABLE' WHEN 'A' THEN 'ENABLE ALWAYS' WHEN 'R' THEN 'ENABLE REPLICA' ELSE 'DISABLE' END,
+              CASE state WHEN 'O' THEN 'ENABLE' WHEN 'A' THEN 'ENABLE ALWAYS' WHEN 'R' THEN 'ENABLE REPLICA'
+                  ELSE 'DISABLE' END,
               name);
 
 CREATE FUNCTION howdah.is_own_function(function oid) RETURNS boolean LANGUAGE sql STABLE

@@ -13,9 +13,12 @@ CREATE UNLOGGED TABLE howdah.journal (
 );
 
 -- The mode, unless the command comes from a function that the client's statement happens to call.
+-- The daemons' commands on scratch tables count as maintenance.
 -- `depth` is howdah.call_depth() in the event trigger.
 CREATE FUNCTION howdah.command_mode(depth int) RETURNS text LANGUAGE sql STABLE
 RETURN (SELECT CASE WHEN mode IS NULL AND depth = 1 AND howdah.is_maintenance() THEN 'maintenance'
+                    WHEN mode IS NULL AND depth = 1
+                        AND current_query() ~ '^[A-Z ]+ "?howdah"?\."?scratch_' THEN 'maintenance'
                     WHEN mode = 'statement' AND depth > 1 THEN NULL
                     WHEN mode = 'replay' THEN 'statement'
                     ELSE mode END
@@ -44,12 +47,15 @@ END $$;
 -- What another group runs in place of CREATE TABLE AS or CREATE MATERIALIZED VIEW. The rows stay at home.
 CREATE FUNCTION howdah.empty_definition(relation regclass) RETURNS text LANGUAGE sql STABLE
 RETURN (SELECT CASE c.relkind
-    WHEN 'm' THEN format('CREATE MATERIALIZED VIEW %s AS %s WITH NO DATA', relation, rtrim(pg_get_viewdef(relation), ';'))
+    WHEN 'm' THEN format('CREATE MATERIALIZED VIEW %s AS %s WITH NO DATA', relation,
+                         rtrim(pg_get_viewdef(relation), ';'))
     ELSE format('CREATE %s TABLE %s (%s)', CASE c.relpersistence WHEN 'u' THEN 'UNLOGGED' END, relation,
-                (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY number) FROM howdah.columns WHERE columns.relation = c.oid))
+                (SELECT string_agg(format('%I %s', name, type), ', ' ORDER BY number) FROM howdah.columns
+                 WHERE columns.relation = c.oid))
     END FROM pg_class c WHERE c.oid = relation);
 
-CREATE FUNCTION howdah.note_command(mode text, tag text, temporary boolean, permanent boolean, replacement text, path text)
+CREATE FUNCTION howdah.note_command(mode text, tag text, temporary boolean, permanent boolean, replacement text,
+                                    path text)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF mode IS DISTINCT FROM 'statement' AND mode IS DISTINCT FROM 'block' THEN
@@ -60,7 +66,8 @@ BEGIN
             RAISE INFO USING ERRCODE = 'HD001', MESSAGE = 'temporary objects were changed';
         END IF;
     ELSIF temporary AND permanent THEN
-        PERFORM howdah.refuse(format('one %s cannot name both temporary and permanent objects', tag), 'Use one statement for each kind.');
+        PERFORM howdah.refuse(format('one %s cannot name both temporary and permanent objects', tag),
+                              'Use one statement for each kind.');
     ELSIF (temporary OR permanent) AND howdah.is_home() THEN
         INSERT INTO howdah.journal (kind, command)
         VALUES (CASE WHEN temporary THEN 'temporary' ELSE 'permanent' END, jsonb_build_object(
@@ -132,7 +139,8 @@ BEGIN
         ELSE
             permanent := true;
             INSERT INTO howdah.journal (kind, relation)
-            SELECT 'touched', object.relation WHERE object.kind IN ('r', 'p', 'm', 'f', 'S') AND howdah.is_recording(mode);
+            SELECT 'touched', object.relation
+            WHERE object.kind IN ('r', 'p', 'm', 'f', 'S') AND howdah.is_recording(mode);
         END IF;
         IF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN
             replacement := howdah.empty_definition(object.relation);
@@ -153,7 +161,9 @@ DECLARE
     temporary boolean;
     permanent boolean;
 BEGIN
-    IF howdah.is_unwatched(mode) THEN
+    IF howdah.is_unwatched(mode) OR mode IS NULL AND NOT EXISTS (
+        SELECT FROM pg_event_trigger_dropped_objects() WHERE original AND object_identity NOT LIKE 'howdah.scratch%'
+    ) THEN
         RETURN;
     END IF;
     PERFORM howdah.refuse_hidden(object_identity) FROM pg_event_trigger_dropped_objects()
@@ -162,7 +172,8 @@ BEGIN
            OR object_type = 'trigger' AND address_names[3] IN ('howdah_guard', 'howdah_capture'));
     IF tag LIKE 'DROP %' AND tag <> 'DROP OWNED' THEN
         SELECT bool_or(is_temp), bool_or(NOT is_temp) INTO temporary, permanent
-        FROM pg_event_trigger_dropped_objects(), coalesce(is_temporary OR starts_with(address_names[1], 'pg_temp'), false) is_temp
+        FROM pg_event_trigger_dropped_objects(),
+            coalesce(is_temporary OR starts_with(address_names[1], 'pg_temp'), false) is_temp
         WHERE original;
         PERFORM howdah.note_command(mode, tag, temporary, permanent, NULL, path);
     END IF;
@@ -178,7 +189,8 @@ BEGIN
         SELECT * FROM (
             SELECT 'dropped', relation FROM forgotten
             UNION
-            SELECT 'touched', howdah.find(format('%I.%I', address_names[1], address_names[2])) FROM pg_event_trigger_dropped_objects()
+            SELECT 'touched', howdah.find(format('%I.%I', address_names[1], address_names[2]))
+            FROM pg_event_trigger_dropped_objects()
             WHERE object_type IN ('table column', 'default value') AND NOT howdah.is_hidden(address_names[1])
               AND NOT starts_with(address_names[1], 'pg_temp')
         ) entries WHERE howdah.is_home();

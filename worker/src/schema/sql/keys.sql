@@ -15,7 +15,8 @@ BEGIN
         JOIN pg_proc p ON p.oid = a.amproc
         WHERE c.opcdefault AND c.oid < 16384
     LOOP
-        EXECUTE format('CREATE FUNCTION howdah.hash(%s) RETURNS int LANGUAGE internal IMMUTABLE STRICT PARALLEL SAFE AS %L',
+        EXECUTE format('CREATE FUNCTION howdah.hash(%s) RETURNS int
+                        LANGUAGE internal IMMUTABLE STRICT PARALLEL SAFE AS %L',
                        class.type, class.prosrc);
     END LOOP;
 END $$;
@@ -28,7 +29,8 @@ DECLARE
     family text;
 BEGIN
     IF a.attisdropped THEN
-        PERFORM howdah.refuse(format('the distribution column of table "%s" cannot be dropped', howdah.name_of(relation)),
+        PERFORM howdah.refuse(format('the distribution column of table "%s" cannot be dropped',
+                                     howdah.name_of(relation)),
                               'Copy the rows into a table that is distributed by another column.');
     ELSIF a.attgenerated <> '' THEN
         PERFORM howdah.refuse(format('generated column "%s" cannot be a distribution column', a.attname),
@@ -43,7 +45,8 @@ BEGIN
     SELECT f.opfname INTO family
     FROM pg_opclass c JOIN pg_opfamily f ON f.oid = c.opcfamily JOIN pg_am am ON am.oid = c.opcmethod
     WHERE am.amname = 'hash' AND c.opcdefault AND c.oid < 16384
-      AND c.opcintype = CASE type WHEN 'varchar'::regtype THEN 'text'::regtype WHEN 'cidr'::regtype THEN 'inet' ELSE type::regtype END;
+      AND c.opcintype = CASE type WHEN 'varchar'::regtype THEN 'text'::regtype WHEN 'cidr'::regtype THEN 'inet'
+          ELSE type::regtype END;
     IF family IS NULL THEN
         PERFORM howdah.refuse(format('a distribution column cannot have type %s', a.atttypid::regtype),
                               'Use a built-in scalar type, such as bigint, text or uuid, or a domain over one.');

@@ -37,7 +37,7 @@ BEGIN
             PERFORM howdah.refuse(
                 format('foreign key "%s" from table "%s" to distributed table "%s" cannot be enforced',
                        c.conname, howdah.name_of(c.conrelid), howdah.name_of(c.confrelid)),
-                'Co-locate the two tables and pair their distribution columns in the key, or refer to a reference table.');
+                'Co-locate the tables and pair their distribution columns in the key, or use a reference table.');
         END IF;
         SELECT a.* INTO key FROM howdah.tables t JOIN pg_attribute a ON (a.attrelid, a.attnum) = (t.relation, t.key)
         WHERE t.relation = c.conrelid AND t.key = ANY (c.conkey);
@@ -104,7 +104,8 @@ CREATE FUNCTION howdah.check_still_undistributed(c pg_class) RETURNS void LANGUA
 BEGIN
     PERFORM pg_get_object_address('trigger', ARRAY[nspname, c.relname, 'howdah_guard']::text[], '{}')
     FROM pg_namespace WHERE oid = c.relnamespace;
-    RAISE serialization_failure USING MESSAGE = format('table "%s" was distributed after this transaction began', c.relname);
+    RAISE serialization_failure
+        USING MESSAGE = format('table "%s" was distributed after this transaction began', c.relname);
 EXCEPTION WHEN undefined_object THEN
     RETURN;
 END $$;

@@ -34,7 +34,8 @@ END;
 
 -- Tries CREATE INDEX on the empty shell and takes it back. That gives PostgreSQL's own errors and its choice of name.
 -- Both results are NULL if IF NOT EXISTS found the index.
-CREATE FUNCTION howdah.try_index(key text, table_name text, statement text, path text, OUT name text, OUT definition text)
+CREATE FUNCTION howdah.try_index(key text, table_name text, statement text, path text, OUT name text,
+                                 OUT definition text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     shell oid := howdah.find(table_name);

@@ -5,7 +5,8 @@
 CREATE FUNCTION howdah.numbered_columns(t howdah.tables) RETURNS TABLE (name name, sequence oid, fill text)
 LANGUAGE sql STABLE BEGIN ATOMIC
     SELECT c.name, s.seqrelid, format('howdah.next_number(%s, %s)', s.seqrelid, s.seqincrement)
-    FROM howdah.columns c JOIN pg_sequence s ON s.seqrelid = pg_get_serial_sequence(c.relation::regclass::text, c.name)::regclass
+    FROM howdah.columns c
+    JOIN pg_sequence s ON s.seqrelid = pg_get_serial_sequence(c.relation::regclass::text, c.name)::regclass
     WHERE c.relation = (t).relation AND c.number > (t).columns AND c.expression = 'howdah.no_sequence()';
 END;
 

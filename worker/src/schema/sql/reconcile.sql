@@ -28,14 +28,16 @@ BEGIN
 END $$;
 
 -- `namespace` is the home group's object id of the shell's schema.
-CREATE FUNCTION howdah.ensure_shard_schema(shell oid, shard_id bigint, namespace oid) RETURNS name LANGUAGE plpgsql AS $$
+CREATE FUNCTION howdah.ensure_shard_schema(shell oid, shard_id bigint, namespace oid) RETURNS name
+LANGUAGE plpgsql AS $$
 DECLARE
     schema name := format('howdah_shard_%s_%s', shard_id, namespace);
 BEGIN
     IF to_regnamespace(schema) IS NULL THEN
         BEGIN
             EXECUTE format('CREATE SCHEMA %I', schema);
-            PERFORM howdah.tie('pg_namespace', to_regnamespace(schema), 'pg_namespace', relnamespace) FROM pg_class WHERE oid = shell;
+            PERFORM howdah.tie('pg_namespace', to_regnamespace(schema), 'pg_namespace', relnamespace) FROM pg_class
+            WHERE oid = shell;
         EXCEPTION WHEN unique_violation OR duplicate_schema THEN
             -- Another transaction made it for a co-located table, and has committed.
             NULL;
@@ -53,11 +55,13 @@ DECLARE
 BEGIN
     PERFORM howdah.check_key(key);
     IF model.relname <> howdah.name_of(shell) THEN
-        PERFORM howdah.on_shards(shell, howdah.alter_table(model.oid, ARRAY[format('RENAME TO %I', howdah.name_of(shell))]));
+        PERFORM howdah.on_shards(shell,
+                                 howdah.alter_table(model.oid, ARRAY[format('RENAME TO %I', howdah.name_of(shell))]));
     END IF;
     IF split_part(model.relnamespace::regnamespace::text, '_', 4) <> namespace::text THEN
         FOR s IN SELECT * FROM howdah.shards WHERE relation = shell ORDER BY id LOOP
-            EXECUTE format('ALTER TABLE %s SET SCHEMA %I', s.shard::regclass, howdah.ensure_shard_schema(shell, s.id, namespace));
+            EXECUTE format('ALTER TABLE %s SET SCHEMA %I', s.shard::regclass,
+                           howdah.ensure_shard_schema(shell, s.id, namespace));
         END LOOP;
         PERFORM howdah.on_shards(shell, howdah.table_grants(shell, model.oid));
     END IF;
@@ -89,7 +93,8 @@ BEGIN
         PERFORM howdah.tie('pg_trigger', t.oid, 'pg_constraint', want.foreign_key)
         FROM howdah.stand_ins(shell) want, howdah.shards s, pg_trigger t
         WHERE s.relation = shell AND (t.tgrelid, t.tgname) = (s.shard, want.name) AND NOT EXISTS (
-            SELECT FROM pg_depend WHERE (classid, objid, refclassid) = ('pg_trigger'::regclass, t.oid, 'pg_constraint'::regclass));
+            SELECT FROM pg_depend
+            WHERE (classid, objid, refclassid) = ('pg_trigger'::regclass, t.oid, 'pg_constraint'::regclass));
     END IF;
     IF cardinality(howdah.trigger_states(shell, model)) > 0 THEN
         PERFORM howdah.execute(howdah.trigger_states(shell, shard)) FROM howdah.shards WHERE relation = shell;
@@ -144,7 +149,8 @@ BEGIN
         PERFORM howdah.reconcile_columns(shell, item -> 'conversions', item -> 'fills', path);
         PERFORM howdah.on_shards(shell, howdah.constraint_changes(shell, model, false), path);
         PERFORM howdah.on_shards(shell, howdah.part_definitions(shell, model), path);
-        PERFORM howdah.on_shards(shell, howdah.table_properties(shell, model) || howdah.index_properties(shell, model), path);
+        PERFORM howdah.on_shards(shell, howdah.table_properties(shell, model), path);
+        PERFORM howdah.on_shards(shell, howdah.index_properties(shell, model), path);
     END LOOP;
 
     touched := ARRAY(SELECT howdah.with_neighbours(touched));

@@ -4,12 +4,17 @@
 CREATE FUNCTION howdah.survey_roles() RETURNS jsonb LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
 RETURN jsonb_build_object(
     'roles', (SELECT jsonb_object_agg(oid, jsonb_build_object('name', rolname, 'options', concat(
-                  CASE WHEN NOT rolsuper THEN 'NO' END, 'SUPERUSER ', CASE WHEN NOT rolinherit THEN 'NO' END, 'INHERIT ',
-                  CASE WHEN NOT rolcreaterole THEN 'NO' END, 'CREATEROLE ', CASE WHEN NOT rolcreatedb THEN 'NO' END, 'CREATEDB ',
-                  CASE WHEN NOT rolcanlogin THEN 'NO' END, 'LOGIN ', CASE WHEN NOT rolreplication THEN 'NO' END, 'REPLICATION ',
-                  CASE WHEN NOT rolbypassrls THEN 'NO' END, 'BYPASSRLS CONNECTION LIMIT ', rolconnlimit)))
+                  CASE WHEN NOT rolsuper THEN 'NO' END, 'SUPERUSER ',
+                  CASE WHEN NOT rolinherit THEN 'NO' END, 'INHERIT ',
+                  CASE WHEN NOT rolcreaterole THEN 'NO' END, 'CREATEROLE ',
+                  CASE WHEN NOT rolcreatedb THEN 'NO' END, 'CREATEDB ',
+                  CASE WHEN NOT rolcanlogin THEN 'NO' END, 'LOGIN ',
+                  CASE WHEN NOT rolreplication THEN 'NO' END, 'REPLICATION ',
+                  CASE WHEN NOT rolbypassrls THEN 'NO' END, 'BYPASSRLS ',
+                  'CONNECTION LIMIT ', rolconnlimit)))
               FROM pg_roles),
-    'members', ARRAY(SELECT jsonb_build_object('role', pg_get_userbyid(roleid), 'member', pg_get_userbyid(member), 'admin', admin_option)
+    'members', ARRAY(SELECT jsonb_build_object('role', pg_get_userbyid(roleid), 'member', pg_get_userbyid(member),
+                                               'admin', admin_option)
                      FROM pg_auth_members ORDER BY roleid, member),
     'access', (SELECT jsonb_object_agg(datname, coalesce(datacl, acldefault('d', datdba))::text) FROM pg_database),
     'owners', (SELECT jsonb_object_agg(datname, datdba) FROM pg_database),
@@ -23,22 +28,28 @@ BEGIN
     PERFORM howdah.check_key(key);
     IF NOT after -> 'settings' <@ (before -> 'settings')
        OR EXISTS (SELECT FROM jsonb_each(after -> 'owners') o WHERE o.value <> before -> 'owners' -> o.key)
-       OR EXISTS (SELECT FROM jsonb_each(after -> 'roles') r WHERE r.value -> 'name' <> before -> 'roles' -> r.key -> 'name') THEN
+       OR EXISTS (SELECT FROM jsonb_each(after -> 'roles') r
+                  WHERE r.value -> 'name' <> before -> 'roles' -> r.key -> 'name') THEN
         PERFORM howdah.refuse('a DO block cannot rename a role, or change the owner or settings of a role or database',
                               'Run that command as a statement of its own.');
     END IF;
     PERFORM howdah.execute(ARRAY(
-        SELECT format('%s ROLE %I %s', CASE WHEN known.oid IS NULL THEN 'CREATE' ELSE 'ALTER' END, r.value ->> 'name', r.value ->> 'options')
+        SELECT format('%s ROLE %I %s', CASE WHEN known.oid IS NULL THEN 'CREATE'
+                      ELSE 'ALTER' END, r.value ->> 'name', r.value ->> 'options')
         FROM jsonb_each(after -> 'roles') r LEFT JOIN pg_roles known ON known.rolname = r.value ->> 'name'
         WHERE r.value IS DISTINCT FROM before -> 'roles' -> r.key));
     PERFORM howdah.execute(ARRAY(
         SELECT format('REVOKE %I FROM %I', m ->> 'role', m ->> 'member')
-        FROM (SELECT jsonb_array_elements(before -> 'members') EXCEPT SELECT jsonb_array_elements(after -> 'members')) gone (m)));
+        FROM (SELECT jsonb_array_elements(before -> 'members') EXCEPT
+              SELECT jsonb_array_elements(after -> 'members')) gone (m)));
     PERFORM howdah.execute(ARRAY(
-        SELECT format('GRANT %I TO %I %s', m ->> 'role', m ->> 'member', CASE WHEN (m -> 'admin')::boolean THEN 'WITH ADMIN OPTION' END)
-        FROM (SELECT jsonb_array_elements(after -> 'members') EXCEPT SELECT jsonb_array_elements(before -> 'members')) added (m)));
+        SELECT format('GRANT %I TO %I %s', m ->> 'role', m ->> 'member', CASE
+                      WHEN (m -> 'admin')::boolean THEN 'WITH ADMIN OPTION' END)
+        FROM (SELECT jsonb_array_elements(after -> 'members') EXCEPT
+              SELECT jsonb_array_elements(before -> 'members')) added (m)));
     PERFORM howdah.execute(ARRAY(
-        SELECT howdah.grant_changes(a.value::aclitem[], coalesce(d.datacl, acldefault('d', d.datdba)), format('ON DATABASE %I', d.datname))
+        SELECT howdah.grant_changes(a.value::aclitem[], coalesce(d.datacl, acldefault('d', d.datdba)),
+                                    format('ON DATABASE %I', d.datname))
         FROM jsonb_each_text(after -> 'access') a JOIN pg_database d ON d.datname = a.key
         WHERE a.value <> before -> 'access' ->> a.key));
 END $$;

@@ -23,7 +23,8 @@ CREATE FUNCTION howdah.table_grants(shell oid, shard oid) RETURNS text[] LANGUAG
 BEGIN
     RETURN ARRAY(
         SELECT howdah.grant_changes(coalesce(want.relacl, acldefault('r', want.relowner)),
-                                    coalesce(have.relacl, acldefault('r', have.relowner)), format('ON TABLE %s', shard::regclass))
+                                    coalesce(have.relacl, acldefault('r', have.relowner)),
+                                    format('ON TABLE %s', shard::regclass))
         FROM pg_class want, pg_class have WHERE want.oid = shell AND have.oid = shard
         UNION ALL
         SELECT howdah.grant_changes(
@@ -57,7 +58,8 @@ END $$;
 
 -- The triggers that a table's shards need for its pending foreign keys. The undistributed side needs none: its checks
 -- run into the shell's guard.
-CREATE FUNCTION howdah.stand_ins(shell oid) RETURNS TABLE (name name, foreign_key oid, claims_rows boolean, event text, condition text)
+CREATE FUNCTION howdah.stand_ins(shell oid)
+RETURNS TABLE (name name, foreign_key oid, claims_rows boolean, event text, condition text)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN QUERY
@@ -70,7 +72,8 @@ BEGIN
          LATERAL (VALUES
              ('UPDATE', format('record_image_ne(ROW(%s), ROW(%s))', old_key, new_key)),
              (CASE shell WHEN c.conrelid THEN 'INSERT' ELSE 'DELETE' END,
-              format('num_nonnulls(%s) > 0', CASE shell WHEN c.conrelid THEN new_key ELSE old_key END))) e (event, condition)
+              format('num_nonnulls(%s) > 0', CASE shell WHEN c.conrelid THEN new_key ELSE old_key END))) e (event,
+                                                                                                            condition)
     WHERE howdah.enforcement(c) = 'pending';
 END $$;
 
@@ -78,10 +81,12 @@ CREATE FUNCTION howdah.stand_in_changes(shell oid, shard oid) RETURNS text[] LAN
 BEGIN
     RETURN ARRAY(
         SELECT CASE WHEN want.name IS NULL THEN format('DROP TRIGGER %I ON %s', have.tgname, shard::regclass)
-            ELSE format('CREATE TRIGGER %I AFTER %s ON %s FOR EACH ROW WHEN (%s) EXECUTE FUNCTION howdah.refuse_unenforced(%L)',
+            ELSE format('CREATE TRIGGER %I AFTER %s ON %s FOR EACH ROW WHEN (%s)
+                         EXECUTE FUNCTION howdah.refuse_unenforced(%L)',
                         want.name, want.event, shard::regclass, want.condition, want.foreign_key) END
         FROM howdah.stand_ins(shell) want
-        FULL JOIN (SELECT tgname FROM pg_trigger WHERE tgrelid = shard AND tgfoid = 'howdah.refuse_unenforced'::regproc) have
+        FULL JOIN (SELECT tgname FROM pg_trigger
+                   WHERE tgrelid = shard AND tgfoid = 'howdah.refuse_unenforced'::regproc) have
                ON have.tgname = want.name
         WHERE want.name IS NULL OR have.tgname IS NULL);
 END $$;
@@ -94,15 +99,18 @@ DECLARE
 BEGIN
     FOR c IN
         SELECT k.* FROM howdah.stand_ins(shell) s JOIN pg_constraint k ON k.oid = s.foreign_key
-        WHERE s.claims_rows AND s.event = 'INSERT' AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = shard AND tgname = s.name)
+        WHERE s.claims_rows AND s.event = 'INSERT'
+            AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = shard AND tgname = s.name)
     LOOP
         EXECUTE (SELECT format('SELECT EXISTS (%s)', string_agg(
-                     format('SELECT FROM %s WHERE num_nonnulls(%s) > 0', s.shard::regclass, howdah.column_list(shell, c.conkey, '%I')),
+                     format('SELECT FROM %s WHERE num_nonnulls(%s) > 0', s.shard::regclass,
+                            howdah.column_list(shell, c.conkey, '%I')),
                      ' UNION ALL '))
                  FROM howdah.shards s WHERE s.relation = shell) INTO has_rows;
         IF has_rows THEN
             PERFORM howdah.refuse(
-                format('foreign key "%s" cannot be validated while table "%s" is not distributed', c.conname, howdah.name_of(c.confrelid)),
+                format('foreign key "%s" cannot be validated while table "%s" is not distributed', c.conname,
+                       howdah.name_of(c.confrelid)),
                 'Distribute that table, or make it a reference table, before adding the key.');
         END IF;
     END LOOP;

@@ -12,13 +12,14 @@ END $$;
 CREATE VIEW howdah.columns AS
 SELECT a.attrelid AS relation, a.attnum AS number, a.attname AS name, a.attisdropped AS is_dropped,
        CASE WHEN a.attisdropped THEN 'int' ELSE format_type(a.atttypid, a.atttypmod) END
-           || CASE WHEN a.attisdropped OR a.attcollation = 0 THEN '' ELSE ' COLLATE ' || a.attcollation::regcollation END AS type,
+           || CASE WHEN a.attisdropped OR a.attcollation = 0 THEN '' ELSE ' COLLATE '
+               || a.attcollation::regcollation END AS type,
        a.attnotnull AS is_required, a.attgenerated AS generated,
        CASE WHEN a.attidentity <> '' THEN 'howdah.no_sequence()'
             ELSE regexp_replace(pg_get_expr(d.adbin, d.adrelid), 'nextval\(''([^'']|'''')*''::regclass\)',
                                 'howdah.no_sequence()', 'g') END AS expression,
        a.attstattarget AS statistics, a.attstorage AS storage, a.attcompression AS compression,
-       -- Only the options that users set. A server may keep others there, such as pg_attver, that differ for each table.
+       -- Only the options that users set. A server may keep others there, such as pg_attver, for each table.
        ARRAY(SELECT option FROM unnest(a.attoptions) option WHERE starts_with(option, 'n_distinct')) AS options
 FROM pg_attribute a LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
 WHERE a.attnum > 0;
@@ -76,7 +77,8 @@ BEGIN
     RETURN howdah.alter_table(shard, ARRAY(
         SELECT CASE WHEN want.is_dropped THEN format('DROP COLUMN %I', have.name)
                     ELSE format('ALTER COLUMN %I %s', want.name, clause) END
-        FROM howdah.columns want JOIN howdah.columns have USING (number), unnest(CASE WHEN want.is_dropped THEN '{""}' ELSE ARRAY[
+        FROM howdah.columns want JOIN howdah.columns have
+            USING (number), unnest(CASE WHEN want.is_dropped THEN '{""}' ELSE ARRAY[
             CASE WHEN want.generated <> have.generated THEN 'DROP EXPRESSION' END,
             CASE WHEN want.expression IS NOT DISTINCT FROM have.expression THEN NULL
                  WHEN want.generated <> '' THEN format('SET EXPRESSION AS (%s)', want.expression)
@@ -84,9 +86,11 @@ BEGIN
                  WHEN have.generated = '' THEN 'DROP DEFAULT' END,
             CASE WHEN want.is_required > have.is_required THEN 'SET NOT NULL'
                  WHEN want.is_required < have.is_required THEN 'DROP NOT NULL' END,
-            CASE WHEN want.statistics IS DISTINCT FROM have.statistics THEN 'SET STATISTICS ' || coalesce(want.statistics, -1) END,
+            CASE WHEN want.statistics IS DISTINCT FROM have.statistics THEN 'SET STATISTICS '
+                || coalesce(want.statistics, -1) END,
             CASE WHEN want.storage <> have.storage THEN 'SET STORAGE ' ||
-                CASE want.storage WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' ELSE 'EXTENDED' END END,
+                CASE want.storage WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN'
+                    ELSE 'EXTENDED' END END,
             CASE WHEN want.compression <> have.compression THEN 'SET COMPRESSION ' ||
                 CASE want.compression WHEN 'p' THEN 'pglz' WHEN 'l' THEN 'lz4' ELSE 'default' END END
         ] || ARRAY(SELECT howdah.option_clauses(want.options, have.options)) END) clause

@@ -21,9 +21,11 @@ BEGIN
     SELECT 'POLICY', 'pg_policy', oid, polname FROM pg_policy WHERE polrelid = relation;
 END $$;
 
-CREATE FUNCTION howdah.is_tied(catalog regclass, dependent oid, object oid) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION howdah.is_tied(catalog regclass, dependent oid, object oid) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM pg_depend WHERE (classid, objid, refclassid, refobjid) = (catalog, dependent, catalog, object));
+    RETURN EXISTS (SELECT FROM pg_depend
+                   WHERE (classid, objid, refclassid, refobjid) = (catalog, dependent, catalog, object));
 END $$;
 
 CREATE FUNCTION howdah.replace_first(whole text, old text, new text) RETURNS text LANGUAGE sql IMMUTABLE
@@ -56,7 +58,8 @@ BEGIN
     RETURN ARRAY(
         SELECT CASE kind
             WHEN 'INDEX' THEN format('ALTER INDEX %s RENAME TO %I', have.id::regclass, want.name)
-            WHEN 'CONSTRAINT' THEN format('ALTER TABLE %s RENAME CONSTRAINT %I TO %I', shard::regclass, have.name, want.name)
+            WHEN 'CONSTRAINT' THEN format('ALTER TABLE %s RENAME CONSTRAINT %I TO %I', shard::regclass, have.name,
+                                          want.name)
             ELSE format('ALTER %s %I ON %s RENAME TO %I', kind, have.name, shard::regclass, want.name) END
         FROM howdah.parts(shard) have
         JOIN howdah.parts(shell) want USING (kind, catalog)
@@ -68,7 +71,8 @@ END $$;
 CREATE FUNCTION howdah.part_definitions(shell oid, shard oid) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT CASE WHEN have.id IS NULL THEN '' ELSE format('DROP %s %I ON %s; ', kind, name, shard::regclass) END || definition
+        SELECT CASE WHEN have.id IS NULL THEN '' ELSE format('DROP %s %I ON %s; ', kind, name, shard::regclass) END
+            || definition
         FROM howdah.parts(shell) want LEFT JOIN howdah.parts(shard) have USING (kind, name),
              howdah.part_definition(kind, want.id, shell, shard) definition
         WHERE CASE kind WHEN 'CONSTRAINT' THEN false
@@ -78,7 +82,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION howdah.deferral_clause(c pg_constraint) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN (c).condeferred THEN 'DEFERRABLE INITIALLY DEFERRED' WHEN (c).condeferrable THEN 'DEFERRABLE INITIALLY IMMEDIATE'
+RETURN CASE WHEN (c).condeferred THEN 'DEFERRABLE INITIALLY DEFERRED'
+    WHEN (c).condeferrable THEN 'DEFERRABLE INITIALLY IMMEDIATE'
             ELSE 'NOT DEFERRABLE' END;
 
 CREATE FUNCTION howdah.constraint_definition(c pg_constraint, shard oid) RETURNS text LANGUAGE plpgsql STABLE AS $$
@@ -93,7 +98,8 @@ BEGIN
                                     format(') REFERENCES %s(', coalesce(other, c.confrelid::regclass)));
     END IF;
     -- The shell's constraint took over an index, and the shard has that index too.
-    SELECT indexrelid INTO other FROM pg_index WHERE indrelid = shard AND howdah.is_tied('pg_class', indexrelid, c.conindid);
+    SELECT indexrelid INTO other FROM pg_index
+    WHERE indrelid = shard AND howdah.is_tied('pg_class', indexrelid, c.conindid);
     IF FOUND THEN
         RETURN format('%s USING INDEX %I %s', CASE c.contype WHEN 'p' THEN 'PRIMARY KEY' ELSE 'UNIQUE' END,
                       howdah.name_of(other), howdah.deferral_clause(c));
@@ -107,8 +113,10 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT format('ALTER TABLE %s %s', shard::regclass, clause)
-        FROM pg_constraint want LEFT JOIN pg_constraint have ON (have.conrelid, have.conname) = (shard, want.conname), unnest(ARRAY[
-            CASE WHEN have.oid IS NULL THEN format('ADD CONSTRAINT %I %s', want.conname, howdah.constraint_definition(want, shard)) END,
+        FROM pg_constraint want
+        LEFT JOIN pg_constraint have ON (have.conrelid, have.conname) = (shard, want.conname), unnest(ARRAY[
+            CASE WHEN have.oid IS NULL
+                THEN format('ADD CONSTRAINT %I %s', want.conname, howdah.constraint_definition(want, shard)) END,
             CASE WHEN want.convalidated > have.convalidated THEN format('VALIDATE CONSTRAINT %I', want.conname) END,
             CASE WHEN (want.condeferrable, want.condeferred) <> (have.condeferrable, have.condeferred)
                  THEN format('ALTER CONSTRAINT %I %s', want.conname, howdah.deferral_clause(want)) END
@@ -124,12 +132,14 @@ BEGIN
     RETURN ARRAY(
         SELECT statement
         FROM pg_index wi JOIN pg_class want ON want.oid = wi.indexrelid
-        JOIN pg_index hi ON hi.indrelid = shard JOIN pg_class have ON have.oid = hi.indexrelid AND have.relname = want.relname,
+        JOIN pg_index hi ON hi.indrelid = shard JOIN pg_class have ON have.oid = hi.indexrelid
+            AND have.relname = want.relname,
         unnest(ARRAY(SELECT format('ALTER INDEX %s %s', have.oid::regclass, clause)
                      FROM howdah.option_clauses(want.reloptions, have.reloptions) clause)
                || howdah.alter_table(shard, ARRAY[
                       CASE WHEN wi.indisclustered > hi.indisclustered THEN format('CLUSTER ON %I', want.relname) END,
-                      CASE WHEN wi.indisreplident > hi.indisreplident THEN format('REPLICA IDENTITY USING INDEX %I', want.relname) END
+                      CASE WHEN wi.indisreplident > hi.indisreplident
+                          THEN format('REPLICA IDENTITY USING INDEX %I', want.relname) END
                   ])) statement
         WHERE wi.indrelid = shell);
 END $$;
