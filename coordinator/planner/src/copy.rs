@@ -1,5 +1,7 @@
 //! Plans `COPY` of a table.
 
+use crate::expand::defaults::{self, Dependencies};
+use crate::locality::pins::HASH_FUNCTION;
 use crate::facts::{Name, Relation, Request};
 use crate::{Context, PlanError, Statement, identifier, refuse, syntax::tree};
 use howdah_common::catalog::Distribution;
@@ -76,24 +78,21 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
     };
     let columns = file_columns(table, &tree::strings(&copy.attlist))?;
     if !copy.is_from {
-        if table.kind == crate::facts::RelationKind::Partitioned {
-            // PostgreSQL refuses this before it reads anything.
-            return Ok(CopyPlan::Home);
-        }
         let list: Vec<_> = columns.iter().map(|name| identifier(name)).collect();
         return Ok(CopyPlan::Out { query: format!("SELECT {} FROM ONLY {}", list.join(", "), table.qualified_name()) });
     }
     let mut defaults = Vec::new();
     for column in table.columns.iter().filter(|column| !column.generated && !columns.contains(&column.name)) {
-        if column.name == key.name || crate::default_needs(column, context, &mut request)? {
-            let sql = format!("CAST({} AS {})", column.default.as_deref().unwrap_or("NULL"), column.plain_type);
+        let draws_on = Dependencies::of(column, context.facts, &mut request)?;
+        if column.name == key.name || draws_on.clock || draws_on.home {
+            let sql = format!("CAST({} AS {})", defaults::text(column), column.plain_type);
             defaults.push(CopyDefault { column: column.name.clone(), sql });
         }
     }
     request.check()?;
     let mut sent = columns.iter().chain(defaults.iter().map(|default| &default.column));
-    let (Some(position), Some(hash_function)) = (sent.position(|name| *name == key.name), &key.hash_function) else {
-        return refuse("the shard key of this table cannot be hashed", "Distribute the table by another column.");
+    let Some(position) = sent.position(|name| *name == key.name) else {
+        return refuse("a generated column cannot be a shard key", "Distribute the table by another column.");
     };
     Ok(CopyPlan::In(CopyIn {
         table: table.id,
@@ -107,7 +106,7 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
             type_id: key.base_type,
             sql_type: key.full_type.clone(),
             modifier: key.modifier,
-            hash_function: hash_function.clone(),
+            hash_function: HASH_FUNCTION.to_owned(),
         },
         columns,
         defaults,

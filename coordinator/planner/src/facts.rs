@@ -85,10 +85,10 @@ pub(crate) struct Relation {
     pub columns: Vec<Column>,
     /// The numbers of the columns on which all others depend.
     pub primary_key: Vec<i16>,
+    /// Some rows that it shows are another table's.
     pub has_children: bool,
     pub has_rules: bool,
     pub references_itself: bool,
-    pub row_security: bool,
     /// The caller may insert into every column.
     pub may_insert: bool,
     /// What reading it runs: policies, or the calls in a view.
@@ -118,6 +118,8 @@ pub(crate) struct View {
     /// The definition gives the caller the rows and the errors that it gives the owner.
     pub same_rights: bool,
     pub barrier: bool,
+    /// It reads itself, through other views.
+    pub is_recursive: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -135,7 +137,9 @@ pub(crate) struct Column {
     pub deterministic: bool,
     /// It can stand in `GROUP BY`.
     pub groupable: bool,
-    pub hash_function: Option<String>,
+    /// Its type can be a shard key's.
+    pub hashable: bool,
+    pub collation: u32,
     pub generated: bool,
     pub identity: bool,
     /// In SQL. That of an identity column is a call of `nextval`.
@@ -158,6 +162,8 @@ pub(crate) struct Function {
     /// None if it is variadic.
     pub max_arguments: Option<usize>,
     pub returns_set: bool,
+    /// It returns `record`, `void` or the like.
+    pub returns_pseudo_type: bool,
     /// In `FROM` it gives exactly one column, which is named after it.
     pub scalar: bool,
     pub volatile: bool,

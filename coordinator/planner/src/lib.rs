@@ -1,6 +1,14 @@
 //! Turns SQL and a catalog into a distributed plan. It does no I/O.
-#![allow(dead_code, unused_imports)]
+//!
+//! A statement is parsed (`syntax`), its names are resolved (`analysis`), and what it leaves implicit is spelled out
+//! (`expand`). `locality` then finds the shards that it needs, and the first of the `rungs` that can do it right plans it.
 
+mod analysis;
+mod expand;
+mod hiding;
+mod locality;
+mod rewrite;
+mod rungs;
 mod copy;
 mod display;
 mod facts;
@@ -17,7 +25,9 @@ pub use syntax::statement::{ParseError, Statement, parse};
 use facts::{Name, Relation, Request};
 use howdah_common::catalog::{Database, ShardSchema};
 use howdah_common::error::{SqlError, SqlState};
-use plan::Plan;
+use pg_query::NodeEnum;
+use plan::{Command, Plan};
+use std::borrow::Cow;
 
 /// What a statement is planned against.
 #[derive(Clone, Copy)]
@@ -41,34 +51,57 @@ impl From<SqlError> for PlanError {
     }
 }
 
+/// Views may multiply a statement's text. It may grow by this much.
+const MAX_GROWTH: usize = 4 << 20;
+
 /// Plans a query that the home group has found valid.
 pub fn plan(statement: &Statement, context: &Context) -> Result<Plan, PlanError> {
-    use plan::*;
     let command = match statement.node {
-        pg_query::NodeEnum::InsertStmt(_) => Command::Insert,
-        pg_query::NodeEnum::UpdateStmt(_) => Command::Update,
-        pg_query::NodeEnum::DeleteStmt(_) => Command::Delete,
-        pg_query::NodeEnum::MergeStmt(_) => Command::Merge,
+        NodeEnum::InsertStmt(_) => Command::Insert,
+        NodeEnum::UpdateStmt(_) => Command::Update,
+        NodeEnum::DeleteStmt(_) => Command::Delete,
+        NodeEnum::MergeStmt(_) => Command::Merge,
         _ => Command::Select,
     };
-    let sql = statement.text.as_str().into();
-    let step = Step::Run(Fragment { target: Target::Home, sql, access: Access::TopLevelWrite, inputs: Vec::new() });
-    let effects = Effects { opaque: true, ..Effects::default() };
-    Ok(Plan {
-        step,
-        command,
-        supplied: Vec::new(),
-        own_parameters: context.parameter_types.len(),
-        is_plain: true,
-        effects,
+    let own_parameters = context.parameter_types.len();
+    let supplies = rewrite::Supplies::new(own_parameters);
+    let mut types = context.parameter_types.to_vec();
+    let mut current = Cow::Borrowed(statement);
+    loop {
+        let parameter_types = &types.clone();
+        let query = analysis::analyse(&current, Context { parameter_types, ..*context })?;
+        let Some(expanded) = expand::step(&query, &supplies, &mut types)? else {
+            let step = rungs::climb(&query, &supplies)?;
+            let is_hidden = rewrite::hides_rows(&query) || query.effects.reads_metadata;
+            let is_plain = query.sharded().next().is_none() && query.effects.reference_targets.is_empty() && !is_hidden;
+            let effects = query.effects;
+            return Ok(Plan { step, command, supplied: supplies.into_list(), own_parameters, is_plain, effects });
+        };
+        // Defaults are repeated in each row, so they may grow it in proportion.
+        if expanded.text.len() > MAX_GROWTH + 64 * statement.text.len() {
+            return Err(too_complex());
+        }
+        current = Cow::Owned(expanded);
+    }
+}
+
+/// Parses text that the planner has put together.
+fn reparse(text: &str) -> Result<Statement, PlanError> {
+    Statement::parse_one(text).or_else(|error| match error {
+        ParseError::TooComplex => Err(too_complex()),
+        ParseError::Syntax(cause) => refuse(format!("cannot rewrite this statement: {cause}"), "Write it in a simpler form."),
     })
 }
 
-fn default_needs(column: &facts::Column, _: &Context, _: &mut Request) -> Result<bool, PlanError> {
-    Ok(column.default.is_some())
+fn too_complex() -> PlanError {
+    SqlError::raised(SqlState::STATEMENT_TOO_COMPLEX, "the statement is too complex once its views are expanded").into()
 }
 
 impl<'a> Context<'a> {
+    fn parameter_type(&self, parameter: &pg_query::protobuf::ParamRef) -> Option<u32> {
+        self.parameter_types.get(usize::try_from(parameter.number).ok()?.checked_sub(1)?).copied()
+    }
+
     /// None if the name has yet to be asked about, in which case it joins `request`.
     fn relation(&self, name: Name, request: &mut Request) -> Result<Option<&'a Relation>, PlanError> {
         let found = self.facts.relations.get(&name);

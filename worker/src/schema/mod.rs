@@ -30,6 +30,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "maintenance",
     "citus",
     "facts",
+    "aggregates",
     "session",
     "decisions",
     "journal"

@@ -91,6 +91,18 @@ impl<'a> Edits<'a> {
         self.suffixes.insert(span.end - 1, format!(" AS {}", crate::identifier(name)).into());
     }
 
+    /// A copy of the replacements that start in a span.
+    pub fn within(&self, span: Span) -> Self {
+        let inside = self.replacements.range((span.start, Reverse(usize::MAX))..(span.end, Reverse(usize::MAX)));
+        Edits { replacements: inside.map(|(span, sql)| (*span, sql.clone())).collect(), ..Edits::new(self.statement) }
+    }
+
+    /// Drops what was added at the edges of a span.
+    pub fn forget(&mut self, span: Span) {
+        self.prefixes.remove(&span.start);
+        self.suffixes.remove(&(span.end - 1));
+    }
+
     pub fn render_all(&self) -> Sql {
         self.render_clauses(self.statement.span())
     }

@@ -194,3 +194,11 @@ fn ends_expression(kind: Token) -> bool {
     let of_query = matches!(kind, Union | Intersect | Except | Order | Limit | Offset | Fetch | For | Returning);
     of_list || of_join || of_query || matches!(kind, From | Into | Where | GroupP | Having | Window)
 }
+
+impl Statement {
+    /// The tokens of an ordinary call, up to its closing parenthesis.
+    pub(crate) fn call(&self, call: &pg_query::protobuf::FuncCall) -> Span {
+        let name = self.tokens.name(call.location, call.funcname.len());
+        name.start..self.tokens.after(name.end)
+    }
+}

@@ -233,3 +233,16 @@ pub fn outline(node: &NodeEnum) -> Value {
     strip(&mut value);
     value
 }
+
+/// The expression that an item of `SET` assigns. None for a column of a subquery.
+pub fn assigned(target: &pb::ResTarget) -> Option<&NodeEnum> {
+    match child(&target.val)? {
+        NodeEnum::MultiAssignRef(multiple) => match child(&multiple.source)? {
+            NodeEnum::RowExpr(row) if row.args.len() == multiple.ncolumns as usize => {
+                nodes(&row.args).nth(multiple.colno as usize - 1)
+            }
+            _ => None,
+        },
+        value => Some(value),
+    }
+}

@@ -115,10 +115,10 @@ BEGIN
             'not_null', a.attnotnull, 'generated', a.attgenerated <> '', 'identity', a.attidentity <> '',
             'deterministic', a.attcollation IN (0, 100)
                 OR (SELECT collisdeterministic FROM pg_collation WHERE oid = a.attcollation),
-            'groupable', hash.function IS NOT NULL OR b.typtype IN ('e', 'r', 'm') OR b.typcategory IN ('I', 'V')
+            'groupable', hashable OR b.typtype IN ('e', 'r', 'm') OR b.typcategory IN ('I', 'V')
                 OR EXISTS (SELECT FROM pg_opclass WHERE opcintype IN (b.oid, b.typelem) AND opcdefault AND opcmethod = 403)
                 OR b.typelem = 'varchar'::regtype OR (SELECT typtype = 'e' FROM pg_type WHERE oid = b.typelem) IS TRUE,
-            'hash_function', hash.function,
+            'hashable', hashable, 'collation', a.attcollation::int8,
             'default', CASE
                 WHEN a.attgenerated <> '' THEN NULL
                 WHEN a.attidentity <> '' THEN (
@@ -136,15 +136,10 @@ BEGIN
         CROSS JOIN LATERAL (
             SELECT CASE WHEN t.typbasetype = 0 THEN a.atttypmod
                         ELSE (SELECT max(typtypmod) FROM pg_type WHERE oid = ANY (chain)) END OFFSET 0) modifier (typmod)
-        LEFT JOIN LATERAL (
-            SELECT format('%s.%I', p.pronamespace::regnamespace, p.proname)
-            FROM pg_opclass o
-            JOIN pg_amproc m ON (m.amprocfamily, m.amproclefttype, m.amprocrighttype, m.amprocnum)
-                              = (o.opcfamily, o.opcintype, o.opcintype, 1)
-            JOIN pg_proc p ON p.oid = m.amproc
-            WHERE o.opcmethod = 405 AND o.opcdefault
-              AND o.opcintype = CASE b.oid WHEN 'varchar'::regtype THEN 'text'::regtype::oid ELSE b.oid END
-            LIMIT 1) hash (function) ON true
+        CROSS JOIN LATERAL (
+            SELECT b.oid = 'varchar'::regtype OR EXISTS (
+                SELECT FROM pg_opclass WHERE opcmethod = 405 AND opcdefault AND opcintype = b.oid AND oid < 16384)
+            OFFSET 0) hash (hashable)
         WHERE a.attrelid = relation AND a.attnum > 0 AND NOT a.attisdropped);
 END $$;
 
@@ -156,6 +151,8 @@ DECLARE
 BEGIN
     RETURN json_build_object(
         'definition', definition, 'reads', reads::int8[], 'barrier', 'security_barrier' = ANY (options),
+        'is_recursive', EXISTS (SELECT FROM unnest(reads) below, howdah.named_by_rules(below) named
+                                WHERE named = view.oid AND (SELECT relkind = 'v' FROM pg_class WHERE oid = below)),
         'may_select', has_table_privilege(view.oid, 'SELECT'),
         'may_select_a_column', has_any_column_privilege(view.oid, 'SELECT'),
         'same_rights', 'security_invoker' = ANY (options) OR pg_get_userbyid(view.relowner) = current_user OR NOT EXISTS (
@@ -189,7 +186,7 @@ BEGIN
     RETURN json_build_object(
         'id', c.oid::int8, 'namespace', c.relnamespace::int8, 'name', c.relname, 'kind', c.relkind,
         'schema', (SELECT nspname FROM pg_namespace WHERE oid = c.relnamespace),
-        'temporary', c.relpersistence = 't', 'has_children', c.relhassubclass, 'row_security', c.relrowsecurity,
+        'temporary', c.relpersistence = 't', 'has_children', c.relhassubclass,
         'has_rules', c.relhasrules AND EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1'),
         'may_insert', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'INSERT'),
         'columns', howdah.column_facts(c.oid),
@@ -218,6 +215,7 @@ BEGIN
         'builtin', p.oid < 16384, 'kind', p.prokind, 'returns_set', p.proretset, 'volatile', p.provolatile = 'v',
         'min_arguments', p.pronargs - p.pronargdefaults, 'max_arguments', CASE WHEN p.provariadic = 0 THEN p.pronargs END,
         'scalar', p.proallargtypes IS NULL AND (SELECT typtype IN ('b', 'e', 'r', 'm') FROM pg_type WHERE oid = p.prorettype),
+        'returns_pseudo_type', p.prorettype = ANY ('{record,record[],void,cstring}'::regtype[]),
         'self_contained', interpreted = '{}', 'shadows', shadows,
         'needs_home', CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
             '(next|curr|set|last)val|\mpg_(?!catalog|sleep|typeof)|\m(to_)?reg(class|type|proc|role|namespace)|information_schema|set_config|\mlo_|\mnotify\M'

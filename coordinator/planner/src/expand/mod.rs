@@ -1,0 +1,24 @@
+//! Spells out what a statement leaves implicit. Each pass yields new text, which is parsed and analysed afresh.
+
+pub mod defaults;
+pub mod insert;
+mod sequences;
+mod views;
+
+use crate::analysis::Query;
+use crate::rewrite::Supplies;
+use crate::syntax::splice::Edits;
+use crate::{PlanError, Statement};
+
+/// Makes the changes of the first pass that has any. None once no pass has.
+pub fn step(query: &Query, supplies: &Supplies, parameter_types: &mut Vec<u32>) -> Result<Option<Statement>, PlanError> {
+    let mut edits = Edits::new(query.statement);
+    views::inline(query, &mut edits)?;
+    if edits.is_empty() {
+        defaults::spell_out(query, &mut edits)?;
+    }
+    if edits.is_empty() {
+        sequences::supply(query, supplies, parameter_types, &mut edits)?;
+    }
+    (!edits.is_empty()).then(|| crate::reparse(&edits.render_all().to_string())).transpose()
+}

@@ -1,0 +1,57 @@
+//! Works out which shards a statement needs, and whether each shard can do its part alone.
+//!
+//! Both rest on one idea. A column is *bounded* by a set of values if its item's other rows can be dropped without
+//! changing the statement's result. A condition such as `a = 3` bounds `a`, and bounds travel along [`Flow`]'s edges.
+//! A table whose key is bounded by constants needs only their shards. If the result is the union of the results for
+//! each shard of one table, the *driver*, then the driver's key is bounded by "this shard", and every table whose key
+//! that bound reaches can be read from the same shard.
+
+mod driver;
+mod flow;
+pub mod pins;
+
+pub use driver::{Driver, is_unstable};
+pub use flow::{Flow, equalities};
+
+use crate::analysis::{LevelId, Query, Term, Var};
+use crate::syntax::tree::nodes;
+use pg_query::NodeEnum;
+use pg_query::protobuf::WindowDef;
+
+/// Whether each of a level's groups and windows holds only one value of a column.
+pub fn groups_by(query: &Query, level: LevelId, var: Option<Var>) -> bool {
+    let own = &query.levels[level];
+    let named = || {
+        own.select.into_iter().flat_map(|select| nodes(&select.window_clause)).filter_map(|node| match node {
+            NodeEnum::WindowDef(window) => Some(&**window),
+            _ => None,
+        })
+    };
+    let partitions_by = |window: &&WindowDef| {
+        // `OVER w` has a name, and `OVER (w …)` a name that it refers to.
+        let first = named().find(|named| named.name == window.name).unwrap_or(window);
+        let mut chain = std::iter::successors(Some(first), |window| named().find(|named| named.name == window.refname));
+        var.is_some() && chain.any(|window| nodes(&window.partition_clause).any(|node| query.var(node) == var))
+    };
+    (!own.is_grouped() || includes(&own.group, var)) && own.windows.iter().all(partitions_by)
+}
+
+/// Whether a level's `DISTINCT`, if it has one, never merges rows that differ in a column.
+pub fn keeps_apart(query: &Query, level: LevelId, var: Option<Var>) -> bool {
+    let own = &query.levels[level];
+    match own.distinct_on[..] {
+        _ if !own.is_distinct() => true,
+        [] => var.is_some() && own.outputs.iter().any(|output| output.var == var),
+        _ => includes(&own.distinct_on, var),
+    }
+}
+
+/// Whether a level treats the rows for each value of a column independently of all others.
+fn separates(query: &Query, level: LevelId, var: Option<Var>) -> bool {
+    let own = &query.levels[level];
+    own.select.is_some() && !own.is_limited() && groups_by(query, level, var) && keeps_apart(query, level, var)
+}
+
+fn includes(terms: &[Term], var: Option<Var>) -> bool {
+    var.is_some() && terms.iter().any(|term| term.var == var)
+}

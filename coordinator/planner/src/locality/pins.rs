@@ -1,0 +1,262 @@
+//! Finds the values to which a condition or a write ties a column.
+
+use crate::analysis::{Query, Var, calls};
+use crate::facts::Column;
+use crate::hash::{self, family, oid};
+use crate::plan::{KeyValue, Keys, Part, Sql};
+use crate::syntax::splice::{Edits, sql};
+use crate::syntax::tree::{self, child, nodes};
+use pg_query::NodeEnum;
+use pg_query::protobuf::{AExpr, AExprKind, BoolExprType, TypeCast, a_const::Val};
+
+/// The helper function that gives PostgreSQL's hash of a key of any type.
+pub const HASH_FUNCTION: &str = "howdah.hash";
+
+/// Some values of a key.
+#[derive(Clone, Default)]
+pub struct Pin {
+    /// Each with the SQL for its hash, or for an array of them.
+    values: Vec<(KeyValue, Sql)>,
+    may_be_cut: bool,
+}
+
+impl Pin {
+    fn one(value: KeyValue, hash: Sql) -> Pin {
+        Pin { values: vec![(value, hash)], may_be_cut: false }
+    }
+
+    fn hashed(hash: i32) -> Pin {
+        Pin::one(KeyValue::Hashed(hash), hash.to_string().into())
+    }
+
+    /// Lower is better.
+    pub fn cost(&self) -> usize {
+        let cost = |value: &KeyValue| if matches!(value, KeyValue::Hashed(_) | KeyValue::Parameter(_)) { 1 } else { 4 };
+        self.values.iter().map(|(value, _)| cost(value)).sum()
+    }
+
+    pub fn without_repeats(mut self) -> Pin {
+        let mut seen = std::collections::HashSet::new();
+        self.values.retain(|(_, hash)| seen.insert(hash.to_string()));
+        self
+    }
+
+    pub fn keys(&self, key: &Column) -> Keys {
+        let is_array = |(value, _): &&(KeyValue, Sql)| matches!(value, KeyValue::ArrayParameter(_));
+        let runs = self.values.chunk_by(|a, b| !is_array(&a) && !is_array(&b)).map(|run| match run {
+            [only] if is_array(&only) => only.1.clone(),
+            _ => sql!["ARRAY[", Sql::join(run.iter().map(|(_, hash)| hash.clone()), ", "), "]"],
+        });
+        let all = runs.reduce(|before, run| sql!["pg_catalog.array_cat(", before, ", ", run, ")"]);
+        let is_constant = self.values.iter().all(|(value, _)| matches!(value, KeyValue::Hashed(_)));
+        Keys {
+            key_type: key.base_type,
+            values: self.values.iter().map(|(value, _)| value.clone()).collect(),
+            may_be_cut: self.may_be_cut,
+            hashes: all.filter(|_| !is_constant).map(|all| sql!["SELECT CAST(pg_catalog.unnest(", all, ") AS integer)"]),
+        }
+    }
+}
+
+impl FromIterator<Pin> for Pin {
+    fn from_iter<I: IntoIterator<Item = Pin>>(pins: I) -> Pin {
+        pins.into_iter().fold(Pin::default(), |mut all, pin| {
+            all.values.extend(pin.values);
+            all.may_be_cut |= pin.may_be_cut;
+            all
+        })
+    }
+}
+
+/// The hash of a value once it is stored in a key column. It is never NULL.
+pub fn stored_hash(value: impl Into<Sql>, key: &Column) -> Sql {
+    hash_as(value, &key.full_type)
+}
+
+fn hash_as(value: impl Into<Sql>, sql_type: &str) -> Sql {
+    sql!["coalesce(", HASH_FUNCTION, "(CAST(", value, " AS ", sql_type, ")), 0)"]
+}
+
+/// A type that holds every value of a column's family.
+fn widest(column: &Column) -> &str {
+    if family(column.base_type) == oid::INT8 { "bigint" } else { &column.plain_type }
+}
+
+/// The pairs of expressions that `=` between two values or two rows compares.
+pub fn compared_pairs<'a>(left: &'a NodeEnum, right: &'a NodeEnum) -> Vec<(&'a NodeEnum, &'a NodeEnum)> {
+    match (left, right) {
+        (NodeEnum::RowExpr(left), NodeEnum::RowExpr(right)) if !has_star(&left.args) && !has_star(&right.args) => {
+            nodes(&left.args).zip(nodes(&right.args)).collect()
+        }
+        _ => vec![(left, right)],
+    }
+}
+
+pub fn has_star(items: &[pg_query::Node]) -> bool {
+    nodes(items).any(|item| match item {
+        NodeEnum::ColumnRef(reference) => tree::strings(&reference.fields).len() < reference.fields.len(),
+        NodeEnum::AIndirection(selected) => nodes(&selected.indirection).any(|it| matches!(it, NodeEnum::AStar(_))),
+        _ => false,
+    })
+}
+
+/// Reads pins from expressions.
+#[derive(Clone, Copy)]
+pub struct Pinner<'q, 'a> {
+    pub query: &'q Query<'a>,
+    pub edits: &'q Edits<'a>,
+}
+
+impl Pinner<'_, '_> {
+    /// The columns among `wanted` that have one of some values wherever a condition is true.
+    pub fn condition(self, node: &NodeEnum, wanted: &dyn Fn(Var) -> bool) -> Vec<(Var, Pin)> {
+        match node {
+            NodeEnum::BoolExpr(logic) => {
+                let operands = nodes(&logic.args).map(|operand| self.condition(operand, wanted));
+                match logic.boolop() {
+                    BoolExprType::AndExpr => operands.flatten().collect(),
+                    BoolExprType::OrExpr => any_of(operands),
+                    _ => Vec::new(),
+                }
+            }
+            NodeEnum::AExpr(comparison) if calls::is_equality(comparison, self.query.context.facts) => {
+                self.comparison(comparison, wanted).unwrap_or_default()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn comparison(self, comparison: &AExpr, wanted: &dyn Fn(Var) -> bool) -> Option<Vec<(Var, Pin)>> {
+        let (left, right) = (child(&comparison.lexpr)?, child(&comparison.rexpr)?);
+        let column = |node| {
+            let var = self.query.var(node).filter(|&var| wanted(var))?;
+            Some((var, self.query.origin(var).filter(|column| column.deterministic)?))
+        };
+        let equal = |left, right| {
+            let pairs = compared_pairs(left, right).into_iter().flat_map(|(a, b)| [(a, b), (b, a)]);
+            let pins = pairs.filter_map(|(a, b)| column(a).and_then(|(var, it)| Some((var, self.compared(b, it)?))));
+            pins.collect()
+        };
+        match (comparison.kind(), right) {
+            (AExprKind::AexprOp, _) => Some(equal(left, right)),
+            (AExprKind::AexprIn, NodeEnum::List(list)) => Some(any_of(nodes(&list.items).map(|item| equal(left, item)))),
+            (AExprKind::AexprOpAny, _) => {
+                column(left).and_then(|(var, column)| Some(vec![(var, self.elements(right, column)?)]))
+            }
+            _ => None,
+        }
+    }
+
+    /// The type that a cast without a modifier names. For an array it is the element's.
+    fn cast_type(self, cast: &TypeCast, to_array: bool) -> Option<u32> {
+        let name = cast.type_name.as_ref().filter(|it| it.typmods.is_empty() && it.array_bounds.is_empty() != to_array)?;
+        Some(self.query.context.facts.types.get(&calls::type_name(name))?.id)
+    }
+
+    /// Strips the casts that leave a value of this family as it is, or fail.
+    fn uncast(self, node: &NodeEnum, of: u32, to_array: bool) -> &NodeEnum {
+        match node {
+            NodeEnum::TypeCast(cast) if self.cast_type(cast, to_array).map(family) == Some(of) => {
+                child(&cast.arg).map_or(node, |inner| self.uncast(inner, of, to_array))
+            }
+            _ => node,
+        }
+    }
+
+    /// A literal or parameter that the coordinator can hash as it stands.
+    fn plain(self, node: &NodeEnum, column: &Column, sql_type: &str) -> Option<Pin> {
+        let of = family(column.base_type);
+        let literal = |text: &str, type_id| hash::of_value(of, type_id, false, Some(text.as_bytes())).map(Pin::hashed);
+        let node = self.uncast(node, of, false);
+        match (node, tree::constant(node)) {
+            (_, Some(Val::Ival(number))) => literal(&number.ival.to_string(), oid::INT8),
+            (_, Some(Val::Fval(number))) => literal(&number.fval, oid::INT8),
+            (_, Some(Val::Sval(text))) => literal(&text.sval, 0),
+            (NodeEnum::ParamRef(parameter), _) if self.query.context.parameter_type(parameter).map(family) == Some(of) => {
+                let index = parameter.number as usize - 1;
+                Some(Pin::one(KeyValue::Parameter(index), hash_as(Part::Parameter(index), sql_type)))
+            }
+            _ => tree::is_null(node).then(|| Pin::hashed(0)),
+        }
+    }
+
+    /// An expression that any group can evaluate beforehand.
+    fn independent(self, node: &NodeEnum) -> Option<Sql> {
+        use NodeEnum::{CollateClause, ColumnRef, SetToDefault, SubLink};
+        let depends = tree::contains(node, |it| matches!(it, ColumnRef(_) | SubLink(_) | CollateClause(_) | SetToDefault(_)));
+        let is_independent = !depends && self.query.traits_of(node).is_repeatable();
+        Some(self.edits.render(is_independent.then(|| self.query.statement.expression(node))??))
+    }
+
+    fn compared(self, node: &NodeEnum, column: &Column) -> Option<Pin> {
+        let (of, sql_type) = (family(column.base_type), widest(column));
+        if let Some(pin) = self.plain(node, column, sql_type) {
+            return Some(pin);
+        }
+        let is_typed = tree::string_constant(node).is_some() || !std::ptr::eq(self.uncast(node, of, false), node);
+        let members = match of {
+            _ if !column.hashable => return None,
+            _ if is_typed => return Some(Pin::one(KeyValue::Computed, hash_as(self.independent(node)?, sql_type))),
+            _ if matches!(node, NodeEnum::AConst(_) | NodeEnum::ParamRef(_)) => return None,
+            oid::INT8 => "20,21,23",
+            oid::TEXT => "25,1043",
+            oid::UUID => "2950",
+            _ => return None,
+        };
+        // Only PostgreSQL knows the expression's type, and one of another family says nothing about the shard.
+        let value = self.independent(node)?;
+        let type_id = sql!["CAST(pg_catalog.pg_typeof(", value.clone(), ") AS pg_catalog.oid)"];
+        let text = sql!["CASE WHEN ", type_id, " = ANY ('{", members, "}') THEN CAST(", value, " AS pg_catalog.text) END"];
+        Some(Pin::one(KeyValue::Computed, sql![HASH_FUNCTION, "(CAST(", text, " AS ", sql_type, "))"]))
+    }
+
+    /// The elements of the array in `= ANY (…)`.
+    fn elements(self, node: &NodeEnum, column: &Column) -> Option<Pin> {
+        let of = family(column.base_type);
+        match self.uncast(node, of, true) {
+            NodeEnum::AArrayExpr(array) => {
+                nodes(&array.elements).map(|element| self.plain(element, column, widest(column))).collect()
+            }
+            NodeEnum::ParamRef(parameter) => {
+                let element = oid::element_of(self.query.context.parameter_type(parameter)?)?;
+                let index = parameter.number as usize - 1;
+                let each = sql![" FROM pg_catalog.unnest(", Part::Parameter(index), ") AS element)"];
+                let hashes = sql!["ARRAY(SELECT ", hash_as("element", widest(column)), each];
+                (family(element) == of).then(|| Pin::one(KeyValue::ArrayParameter(index), hashes))
+            }
+            literal => {
+                let mut pins = Vec::new();
+                hash::each_text_element(tree::string_constant(literal)?.as_bytes(), &mut |element| {
+                    pins.push(Pin::hashed(hash::of_value(of, 0, false, element)?));
+                    Some(())
+                })?;
+                Some(pins.into_iter().collect())
+            }
+        }
+    }
+
+    /// The one value that a write stores in a key column.
+    pub fn stored(self, node: &NodeEnum, key: &Column) -> Option<Pin> {
+        let may_be_cut = key.modifier >= 0 && key.base_type == oid::VARCHAR;
+        let ends_in_space = |node: &NodeEnum| tree::string_constant(node).is_some_and(|text| text.ends_with(' '));
+        let is_kept = key.modifier < 0 || key.base_type == oid::BPCHAR || may_be_cut && !tree::contains(node, ends_in_space);
+        match self.plain(node, key, &key.full_type).filter(|_| is_kept) {
+            Some(pin) => Some(Pin { may_be_cut, ..pin }),
+            None => Some(Pin::one(KeyValue::Computed, stored_hash(self.independent(node)?, key))),
+        }
+    }
+}
+
+/// The columns that every alternative pins, each to the values of all of them.
+fn any_of(mut alternatives: impl Iterator<Item = Vec<(Var, Pin)>>) -> Vec<(Var, Pin)> {
+    let first = alternatives.next().unwrap_or_default();
+    alternatives.fold(first, |so_far, next| {
+        let widen = |(var, pin): (Var, Pin)| {
+            let (_, more) = next.iter().find(|(other, _)| *other == var)?;
+            let mut pin = pin;
+            pin.values.extend(more.values.iter().cloned());
+            Some((var, pin))
+        };
+        so_far.into_iter().filter_map(widen).collect()
+    })
+}

@@ -1,0 +1,163 @@
+//! Reads tables and subqueries elsewhere, and feeds their rows to a fragment.
+
+use super::{Planner, run};
+use crate::analysis::{ItemId, LevelId, Meaning, Placement, Query, Table, Test, calls};
+use crate::plan::{Access, Delivery, Input, Part, Sql, Step, Target};
+use crate::rewrite::relations;
+use crate::syntax::splice::{Edits, sql};
+use crate::syntax::tree::{self, child, nodes};
+use crate::{PlanError, identifier, refuse};
+use pg_query::NodeEnum;
+use pg_query::protobuf::{AExprKind, BoolExprType, NullTestType};
+
+pub fn whole(source: Step, columns: Vec<String>) -> Input {
+    Input { source, columns, keeps_domains: false, delivery: Delivery::Whole }
+}
+
+/// A fragment's text and inputs, as they are being collected.
+pub struct Inputs<'p, 'q, 'a> {
+    planner: &'p Planner<'q, 'a>,
+    pub edits: Edits<'a>,
+    pub list: Vec<Input>,
+}
+
+impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
+    pub fn new(planner: &'p Planner<'q, 'a>) -> Self {
+        Inputs { planner, edits: planner.on_shards.clone(), list: Vec::new() }
+    }
+
+    pub fn into_step(self, target: Target) -> Step {
+        run(target, self.edits.render_all(), super::access(self.planner.query), self.list)
+    }
+
+    /// Replaces a table by the columns and rows of it that the statement needs.
+    pub fn add_table(&mut self, item: ItemId, table: Table<'a>) -> Result<(), PlanError> {
+        let Planner { query, edits, flow, .. } = self.planner;
+        check_movable(query, item, table)?;
+        let own = &query.items[item];
+        let needed = || (0..own.columns.len()).filter(|&column| own.needed[column]);
+        let mut columns: Vec<_> = needed().map(|column| own.columns[column].to_owned()).collect();
+        let mut list: Vec<_> = needed().map(|column| identifier(&table.relation.columns[column].name)).collect();
+        let keeps_domains = !columns.is_empty();
+        if columns.is_empty() {
+            columns.push(format!("howdah_row_{}", self.list.len() + 1));
+            list.push("true".to_owned());
+        }
+        let (target, name) = match query.as_sharded(item) {
+            Some(sharded) => (flow.target(sharded), relations::shard_name(table)),
+            None if table.placement == Placement::Reference => (Target::AnyGroup, table.relation.qualified_name().into()),
+            None => (Target::Home, table.relation.qualified_name().into()),
+        };
+        let mut scan = sql!["SELECT ", list.join(", "), " FROM ", relations::scan(query, table, name, edits)];
+        let filters = self.filters(item, table);
+        if !filters.is_empty() {
+            scan.push(sql![" WHERE ", Sql::join(filters, " AND ")]);
+        }
+        relations::substitute(query, item, table, Part::Input(self.list.len()).into(), &mut self.edits);
+        self.list.push(Input { keeps_domains, ..whole(run(target, scan, Access::Read, Vec::new()), columns) });
+        if query.as_sharded(item).is_none() {
+            let displaced: Vec<_> = (0..query.items.len()).map(|other| other == item).collect();
+            relations::detach_references(query, &displaced, &mut self.edits)?;
+        }
+        relations::restate_dependent_columns(query, item, table, &mut self.edits)
+    }
+
+    /// Replaces a closed subquery by its result. False if its text or its columns are not known.
+    pub fn add_subquery(&mut self, level: LevelId) -> Result<bool, PlanError> {
+        let query = self.planner.query;
+        let own = &query.levels[level];
+        let node = own.node.filter(|_| own.select.is_some() && !own.open && !own.outputs.is_empty());
+        let Some(span) = node.and_then(|node| query.statement.subquery(node)) else { return Ok(false) };
+        let source = self.planner.subplan(query.statement.slice(span.clone()))?;
+        let columns: Vec<_> = (1..=own.outputs.len()).map(|number| format!("c{number}")).collect();
+        let renamed = columns.iter().zip(&own.outputs).map(|(column, output)| format!("{column} AS {}", identifier(output.name)));
+        let input = Part::Input(self.list.len());
+        // A label inside the subquery would follow its replacement.
+        self.edits.forget(span.clone());
+        self.edits.replace(span, sql!["SELECT ", Sql::join(renamed, ", "), " FROM ", input, " AS result"]);
+        self.list.push(whole(source, columns));
+        Ok(true)
+    }
+
+    /// The conditions that can be applied to a table's rows as they are read. They stay in the statement too.
+    fn filters(&self, item: ItemId, table: Table) -> Vec<Sql> {
+        let query = self.planner.query;
+        let own = &query.items[item];
+        let applicable = query.conditions.iter().enumerate().filter(|(_, it)| it.level == own.level && it.filters.contains(&item));
+        let render = |(index, condition): (usize, &crate::analysis::Condition)| {
+            let Test::Expression(node) = condition.test else { return None };
+            let mut columns = Vec::new();
+            let mut is_local = true;
+            tree::walk(node, &mut |inner| {
+                match (inner, query.meaning(inner)) {
+                    (NodeEnum::ColumnRef(reference), Some(Meaning::Column(var))) if var.item == item => {
+                        columns.push((reference, var.column));
+                    }
+                    (NodeEnum::ColumnRef(_) | NodeEnum::SubLink(_), _) => is_local = false,
+                    _ => {}
+                }
+                is_local
+            });
+            // Dropping a row below an outer join adds a row of NULLs, which the condition must then drop too.
+            let sees_padding = own.nullable_from.is_some_and(|first| first <= index);
+            if !is_local || !query.traits_of(node).is_repeatable() || sees_padding && !rejects_nulls(query, node) {
+                return None;
+            }
+            let whole = query.statement.expression(node)?;
+            let mut edits = self.planner.edits.within(whole.clone());
+            for (reference, column) in columns {
+                let span = query.statement.tokens.name(reference.location, reference.fields.len());
+                edits.replace(span, identifier(&table.relation.columns[column].name));
+            }
+            Some(sql!["(", edits.render(whole), ")"])
+        };
+        applicable.filter_map(render).collect()
+    }
+}
+
+fn check_movable(query: &Query, item: ItemId, table: Table) -> Result<(), PlanError> {
+    let name = &table.relation.name;
+    if table.is_locked {
+        return refuse(
+            format!("rows of \"{name}\" cannot be locked by a query that moves them between workers"),
+            "Filter on one shard key value, or lock in a query without LIMIT that joins only on the shard key.",
+        );
+    }
+    if let Some(column) = relations::system_columns(query, item).first() {
+        let what = format!("system column {column} of \"{name}\" is not available in a query that moves its rows");
+        return refuse(what, "Filter on one shard key value.");
+    }
+    let mut arguments = table.sample.into_iter().flat_map(|sample| nodes(&sample.args).chain(child(&sample.repeatable)));
+    if arguments.any(|it| tree::contains(it, |node| matches!(node, NodeEnum::ColumnRef(_) | NodeEnum::SubLink(_)))) {
+        return refuse("the arguments of TABLESAMPLE on a distributed table must be constants", "Pass them as parameters.");
+    }
+    Ok(())
+}
+
+/// Whether a condition is certainly not true when all its columns are NULL.
+fn rejects_nulls(query: &Query, node: &NodeEnum) -> bool {
+    let is_column = |side| matches!(child(side), Some(NodeEnum::ColumnRef(_)));
+    match node {
+        NodeEnum::ColumnRef(_) => true,
+        NodeEnum::NullTest(test) => test.nulltesttype() == NullTestType::IsNotNull && is_column(&test.arg),
+        NodeEnum::BoolExpr(logic) => match logic.boolop() {
+            BoolExprType::AndExpr => nodes(&logic.args).any(|operand| rejects_nulls(query, operand)),
+            BoolExprType::OrExpr => nodes(&logic.args).all(|operand| rejects_nulls(query, operand)),
+            _ => false,
+        },
+        NodeEnum::AExpr(test) => {
+            let name = crate::facts::Name::from_parts(&tree::strings(&test.name));
+            let compares = ["=", "<>", "<", "<=", ">", ">=", "~~", "~~*"].contains(&&*name.name)
+                && calls::is_standard(&name, query.context.facts);
+            match test.kind() {
+                AExprKind::AexprOp => compares && (is_column(&test.lexpr) || is_column(&test.rexpr)),
+                AExprKind::AexprIn | AExprKind::AexprOpAny | AExprKind::AexprLike | AExprKind::AexprIlike => {
+                    compares && is_column(&test.lexpr)
+                }
+                AExprKind::AexprBetween => is_column(&test.lexpr),
+                _ => false,
+            }
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,181 @@
+//! `INSERT` into a distributed table: row by row, shard to shard, or from a source whose rows are sent by hash.
+
+use super::modify::{refuse_key_change, refuse_level};
+use super::one_shard::{assigned_keys, keeps_hash};
+use super::{Planner, access, deferring_refusal, inputs, pushdown, run};
+use crate::analysis::{Placement, Sharded, Source, TOP};
+use crate::expand::defaults;
+use crate::expand::insert::{Insert, Row};
+use crate::locality::pins::{Pin, stored_hash};
+use crate::locality::{groups_by, keeps_apart};
+use crate::plan::{Access, Delivery, Fragment, Input, Part, Sql, Step, Target};
+use crate::syntax::splice::{Edits, sql};
+use crate::{PlanError, identifier, refuse};
+use pg_query::NodeEnum;
+
+fn parts<'a>(planner: &Planner<'_, 'a>) -> Option<(Insert<'a>, Sharded<'a>)> {
+    let query = planner.query;
+    Some((Insert::of(query, TOP)?, query.as_sharded(query.levels[TOP].write.as_ref()?.target)?))
+}
+
+fn keeps_key(planner: &Planner, target: Sharded) -> bool {
+    let write = planner.query.levels[TOP].write.as_ref();
+    write.and_then(|write| assigned_keys(planner.query, write, target)).is_some_and(|changes| changes.is_empty())
+}
+
+/// `ON CONFLICT` and `RETURNING`.
+fn tail(planner: &Planner, insert: &Insert) -> Sql {
+    let tail = planner.on_shards.render_clauses(insert.source.end..planner.query.statement.span().end);
+    sql![if tail.0.is_empty() { "" } else { " " }, tail]
+}
+
+/// Sends each row of `VALUES` to its shard as text. None unless every key is known beforehand.
+pub fn by_rows(planner: &Planner) -> Result<Option<Step>, PlanError> {
+    let (query, edits) = (planner.query, &planner.on_shards);
+    let Some((insert, target)) = parts(planner) else { return Ok(None) };
+    let is_alone = query.sharded().count() == 1 && query.ctes.is_empty() && planner.runs_in_any_group();
+    let key = target.key_column();
+    let (Some(rows), Some(position)) = (insert.rows(query), insert.position(key)) else { return Ok(None) };
+    if !is_alone || !keeps_key(planner, target) || rows.len() > 1 && has_volatile_tail(planner, &insert) {
+        return Ok(None);
+    }
+    let pins = rows.iter().map(|row| planner.pinner().stored(row.items[position].0, key));
+    let Some(pin) = pins.collect::<Option<Pin>>() else { return Ok(None) };
+    let keys = pin.keys(key);
+    let otherwise = match keys.hashes {
+        Some(_) => deferring_refusal(from_source(planner))?,
+        // Every hash is known, so nothing else is worth planning for what may be many thousands of rows.
+        None => Step::Refuse { what: "cannot hash a shard key".into(), hint: "Give it as a constant.".into() },
+    };
+    Ok(Some(Step::InsertRows {
+        colocation: target.colocation,
+        keys,
+        head: sql![edits.render_clauses(0..insert.source.start), " VALUES "],
+        rows: rows.iter().map(|row| edits.render(row.span.clone())).collect(),
+        tail: tail(planner, &insert),
+        otherwise: Box::new(otherwise),
+    }))
+}
+
+/// The levels of `ON CONFLICT` and `RETURNING`, which follow the source's.
+fn tail_levels(planner: &Planner, insert: &Insert) -> impl Iterator<Item = usize> + Clone + use<> {
+    let levels = &planner.query.levels;
+    insert.level.map_or(levels.len(), |source| levels[source].end)..levels.len()
+}
+
+fn has_volatile_tail(planner: &Planner, insert: &Insert) -> bool {
+    let query = planner.query;
+    tail_levels(planner, insert).any(|level| query.levels[level].traits.volatile && !query.is_correlated(level))
+}
+
+pub fn from_source(planner: &Planner) -> Result<Step, PlanError> {
+    let query = planner.query;
+    let Some((insert, target)) = parts(planner) else {
+        return refuse("this statement cannot write a distributed table", "Use a plain INSERT.");
+    };
+    if !keeps_key(planner, target) {
+        return refuse_key_change(target);
+    }
+    check_tail(planner, &insert)?;
+    insert.known_columns()?;
+    let Some(position) = insert.position(target.key_column()) else {
+        return refuse("an INSERT must give the shard key as a whole", "Assign the column, not a part of it.");
+    };
+    if let Some(step) = shard_to_shard(planner, &insert, target, position) {
+        return Ok(step);
+    }
+    let (text, kept) = source_text(planner, &insert)?;
+    let columns: Vec<_> = kept.iter().map(|position| format!("c{}", position + 1)).collect();
+    let hash = stored_hash(format!("c{}", position + 1), target.key_column());
+    let list = columns.join(", ");
+    let source = with_projection(planner.subplan(&text)?, &|rows| {
+        sql!["SELECT ", &*list, ", ", hash.clone(), " FROM (", rows, ") AS source (", &*list, ")"]
+    });
+
+    let edits = &planner.on_shards;
+    let listed = query.statement.tokens.items(insert.column_list.start);
+    let name = |&position: &usize| match insert.known_columns().ok().and_then(|columns| columns[position]) {
+        Some(column) => identifier(&column.name).into(),
+        None => edits.render(listed[position].clone()),
+    };
+    let names = Sql::join(kept.iter().map(name), ", ");
+    let rows = sql!["SELECT ", &*list, " FROM ", Part::Input(0), " AS source"];
+    let sql = sql![edits.render(insert.head.clone()), " (", names, ") ", rows, tail(planner, &insert)];
+    let input = Input { delivery: Delivery::ByHash, ..inputs::whole(source, columns) };
+    Ok(run(Target::Shards { colocation: target.colocation, keys: None }, sql, access(query), vec![input]))
+}
+
+/// The tail runs on the shards, without the statement's `WITH`.
+fn check_tail(planner: &Planner, insert: &Insert) -> Result<(), PlanError> {
+    let query = planner.query;
+    let levels = tail_levels(planner, insert);
+    if let Some(level) = levels.clone().chain([TOP]).find(|&level| query.levels[level].traits.needs_home) {
+        return refuse_level(planner, level);
+    }
+    let mut items = query.items.iter().filter(|item| levels.clone().any(|level| level == item.level));
+    let is_elsewhere = |source| match source {
+        Source::Table(table) => table.placement != Placement::Reference || table.is_locked,
+        Source::Cte(cte) => query.ctes[cte].owner == TOP,
+        Source::Excluded(_) | Source::Subquery(_) | Source::Function => false,
+    };
+    if items.any(|item| is_elsewhere(item.source)) || has_volatile_tail(planner, insert) {
+        return refuse(
+            "subqueries in ON CONFLICT and RETURNING of an INSERT into many shards may read only reference tables",
+            "Insert into one shard key value at a time, and filter the subquery on it.",
+        );
+    }
+    Ok(())
+}
+
+/// Each shard inserts from its own rows, if they keep their key.
+fn shard_to_shard(planner: &Planner, insert: &Insert, target: Sharded, position: usize) -> Option<Step> {
+    let (query, level) = (planner.query, insert.level?);
+    let source = &query.levels[level];
+    let key = source.outputs.get(position)?.var.filter(|&var| keeps_hash(query, var, target.key_column()));
+    let is_divisible = !source.is_limited() && groups_by(query, level, key) && keeps_apart(query, level, key);
+    let drivers = pushdown::drivers(planner, level);
+    let driver = drivers.iter().find(|it| key.is_some() && it.key == key && it.table.colocation == target.colocation)?;
+    is_divisible.then(|| run(planner.flow.target(driver.table), planner.on_shards.render_all(), access(query), Vec::new()))
+}
+
+/// A query that gives the rows to insert, and the position among the inserted columns of each of its own.
+fn source_text(planner: &Planner, insert: &Insert) -> Result<(String, Vec<usize>), PlanError> {
+    let (query, statement) = (planner.query, planner.query.statement);
+    let columns = insert.known_columns()?;
+    let with = statement.slice(0..insert.head.start);
+    let Some(rows) = insert.rows(query) else {
+        let mut edits = Edits::new(statement);
+        insert.type_literals(query, &mut edits);
+        let source = edits.render(insert.source.clone());
+        let has_own_with = insert.level.and_then(|level| query.levels[level].select).is_some_and(|it| it.with_clause.is_some());
+        let text = if has_own_with && !with.is_empty() { format!("{with} SELECT * FROM ({source}) AS given") } else { format!("{with} {source}") };
+        return Ok((text, (0..columns.len()).collect()));
+    };
+    // A generated column can only have been given `DEFAULT`.
+    let kept: Vec<_> = (0..columns.len()).filter(|&position| columns[position].is_none_or(|it| !it.generated)).collect();
+    // The cast is the one that assignment would make. Length limits and domains are checked when the row is stored.
+    let item = |row: &Row, position: usize| match (&row.items[position], columns[position]) {
+        ((NodeEnum::SetToDefault(_), _), Some(column)) => format!("CAST({} AS {})", defaults::text(column), column.plain_type),
+        ((_, span), Some(column)) => format!("CAST({} AS {})", statement.slice(span.clone()), column.plain_type),
+        ((_, span), None) => statement.slice(span.clone()).to_owned(),
+    };
+    let lists: Vec<_> = rows.iter().map(|row| kept.iter().map(|&at| item(row, at)).collect::<Vec<_>>().join(", ")).collect();
+    // Only a single row may call a set-returning function.
+    let text = match &lists[..] {
+        [only] => format!("{with} SELECT {only}"),
+        _ => format!("{with} VALUES ({})", lists.join("), (")),
+    };
+    Ok((text, kept))
+}
+
+/// Passes a read's rows through a query that works row by row.
+fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
+    match step {
+        Step::Run(fragment @ Fragment { access: Access::Read, .. }) => Step::Run(Fragment { sql: project(fragment.sql), ..fragment }),
+        Step::IfOneShard { colocation, keys, sql, otherwise } => {
+            let otherwise = Box::new(with_projection(*otherwise, project));
+            Step::IfOneShard { colocation, keys, sql: project(sql), otherwise }
+        }
+        other => other,
+    }
+}
