@@ -137,8 +137,24 @@ impl Connection {
         answer.error.unwrap_or_else(|| panic!("{sql}\nshould have failed, but gave {:?}", answer.tags))
     }
 
+    /// Runs a `COPY FROM STDIN` and, if the server asks for data, sends each of `chunks` as a message.
+    /// A server that asks has `CopyInResponse` among the answer's tags.
+    pub async fn copy_in<'a>(&mut self, sql: &str, chunks: impl Iterator<Item = &'a [u8]>) -> anyhow::Result<Answer> {
+        let mut data = BytesMut::new();
+        for chunk in chunks {
+            frontend::CopyData::new(chunk)?.write(&mut data);
+        }
+        frontend::copy_done(&mut data);
+        self.send(&request(sql, Protocol::Simple)?).await?;
+        Ok(self.read_answer(Some(&data)).await?.0)
+    }
+
     async fn exchange(&mut self, sql: &str, protocol: Protocol) -> anyhow::Result<(Answer, Vec<Oid>)> {
         self.send(&request(sql, protocol)?).await?;
+        self.read_answer(None).await
+    }
+
+    async fn read_answer(&mut self, copy_data: Option<&[u8]>) -> anyhow::Result<(Answer, Vec<Oid>)> {
         let (mut answer, mut types) = (Answer::default(), Vec::new());
         loop {
             let received = self.receive().await;
@@ -158,7 +174,10 @@ impl Connection {
                 Message::CommandComplete(body) => answer.tags.push(body.tag()?.to_owned()),
                 Message::ErrorResponse(body) => answer.error = Some(failure(body.fields())?),
                 Message::NoticeResponse(body) => answer.notices.push(failure(body.fields())?.message),
-                Message::CopyInResponse(_) => bail!("use psql or a driver for COPY FROM STDIN"),
+                Message::CopyInResponse(_) => {
+                    answer.tags.push("CopyInResponse".into());
+                    self.send(copy_data.context("use `copy_in` for COPY FROM STDIN")?).await?;
+                }
                 Message::ReadyForQuery(body) => {
                     answer.transaction_status = body.status().into();
                     return Ok((answer, types));
