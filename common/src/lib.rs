@@ -1,12 +1,14 @@
 //! What both daemons share: ids, catalog types, errors and PostgreSQL's framing. No logic of either daemon.
 
 pub mod catalog;
+pub mod daemon;
 pub mod error;
 pub mod files;
 pub mod frame;
 pub mod ids;
 pub mod port;
 pub mod process;
+pub mod prepared_name;
 pub mod quote;
 pub mod telemetry;
 pub mod tls;

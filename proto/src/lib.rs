@@ -10,6 +10,23 @@ pub mod raft {
     tonic::include_proto!("howdah.raft");
 }
 
+/// From coordinators, and other workers, to a worker.
+pub mod tasks {
+    tonic::include_proto!("howdah.tasks");
+
+    /// The bit of a shard mask that stands for everything that is not a shard: reference tables, undistributed tables
+    /// and the schema.
+    pub const UNSHARDED: u64 = 1 << 63;
+
+    /// How many bytes a lease may have in flight in each direction, so that a slow client stalls nobody else.
+    pub const WINDOW: u32 = 512 << 10;
+
+    /// Shards share bits, which can only make a task wait for a commit that it need not have.
+    pub fn shard_bit(shard: u32) -> u64 {
+        1 << (shard % 63)
+    }
+}
+
 /// SQL, for clients.
 pub mod query {
     tonic::include_proto!("howdah.query");

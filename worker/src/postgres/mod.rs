@@ -1,1 +1,8 @@
+//! The worker's PostgreSQL: its process and the connections to it.
+
+pub(crate) mod admin;
+pub(crate) mod connection;
+pub(crate) mod pool;
+pub(crate) mod script;
+pub(crate) mod settings;
 pub mod supervisor;

@@ -1,0 +1,59 @@
+-- What a coordinator asks in order to carry a session's rows and settings from one group to another.
+
+CREATE FUNCTION howdah.qualified_type_name(type_id oid) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format('%I.%I', n.nspname, t.typname)
+    FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace WHERE t.oid = type_id
+$$;
+
+-- Only built-in scalars travel in binary: other values embed object ids, or have no binary form.
+CREATE FUNCTION howdah.column_shape(type_id oid, collation_name text) RETURNS json
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    base pg_type;
+BEGIN
+    SELECT * INTO base FROM pg_type WHERE oid = type_id;
+    WHILE base.typtype = 'd' LOOP
+        SELECT * INTO base FROM pg_type WHERE oid = base.typbasetype;
+    END LOOP;
+    RETURN json_build_object(
+        'declared_type', howdah.qualified_type_name(type_id),
+        'base_type', howdah.qualified_type_name(base.oid),
+        'collation', CASE WHEN base.typcollation <> 0 THEN nullif(collation_name, '"default"') END,
+        'binary', CASE WHEN base.oid < 10000 AND base.typcategory <> 'A' AND base.typarray <> 0 AND base.typsend <> 0
+                       THEN json_build_object('element', base.oid::bigint, 'array', base.typarray::bigint) END,
+        'is_pseudo', base.typtype = 'p',
+        'text_ignores_settings',
+            EXISTS (SELECT FROM pg_type WHERE oid IN (base.oid, base.typelem) AND typcategory IN ('B', 'E', 'S', 'U')));
+END
+$$;
+
+-- Each group gives these types object ids of its own. `inner_type` is an array's element or a domain's base.
+CREATE FUNCTION howdah.user_types() RETURNS TABLE (id oid, name text, kind "char", inner_type oid)
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT t.oid, format('%I.%I', n.nspname, t.typname),
+           CASE WHEN t.typtype = 'b' AND t.typcategory = 'A' THEN 'a' ELSE t.typtype END,
+           CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.typelem END
+    FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace
+    WHERE t.oid >= 16384 AND n.nspname !~ '^(howdah$|howdah_shard_|pg_temp_)'
+$$;
+
+-- The named settings, and with `reads_all` every one that the session has assigned. It has no SET clause, which would
+-- hide the session's own search_path.
+CREATE FUNCTION howdah.read_settings(names text[], reads_all boolean)
+RETURNS TABLE (name text, value text, is_assigned boolean) LANGUAGE sql STABLE
+BEGIN ATOMIC
+    SELECT name, current_setting(name, true), strpos(name, '.') > 0 FROM unnest(names) name
+    UNION ALL
+    SELECT name, current_setting(name), true FROM pg_settings WHERE reads_all AND source = 'session';
+END;
+
+-- The custom settings that this code, or any user's function, may assign.
+CREATE FUNCTION howdah.setting_names_in_code(code text) RETURNS SETOF text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT DISTINCT lower(found[1])
+    FROM (SELECT code UNION ALL SELECT prosrc FROM pg_proc WHERE oid >= 16384 AND prosrc ILIKE '%set%'
+                                                             AND pronamespace <> 'howdah'::regnamespace) source (code),
+         regexp_matches(source.code, '(?:set_config\s*\(\s*''+|\mset\s+(?:local\s+|session\s+)?)(\w+(?:\.\w+)+)', 'gi') found
+    WHERE found[1] NOT ILIKE 'howdah.%'
+$$;

@@ -1,0 +1,66 @@
+//! Sends each `COPY` where it belongs. One that the home group can run is relayed as it is.
+
+use super::dispatch::{Manner, Portal};
+use super::prepare::Body;
+use super::Session;
+use crate::executor::{Formats, Origin, Piece, Work, statement};
+use crate::schema;
+use howdah_common::error::SqlResult;
+use howdah_common::ids::GroupId;
+use howdah_planner::{CopyPlan, Statement, plan_copy};
+use howdah_proto::tasks::request::Kind;
+use howdah_proto::tasks::{self, Action, Cut, Empty, WINDOW};
+use pg_query::protobuf::CopyStmt;
+
+impl Session {
+    pub(super) async fn copy(&mut self, copy: &CopyStmt, statement: &Statement, portal: &Portal) -> SqlResult<String> {
+        if copy.query.is_some() {
+            let prepared = self.prepare_inner(statement, &[]).await?;
+            return match &prepared.body {
+                Body::Query(query) if !query.plan.is_plain || !query.plan.effects.reference_targets.is_empty() => {
+                    self.copy_out(copy, statement, prepared).await
+                }
+                _ => self.copy_at_home(copy, portal).await,
+            };
+        }
+        match self.consult(&[], |context| plan_copy(statement, context)).await? {
+            CopyPlan::Home => self.copy_at_home(copy, portal).await,
+            CopyPlan::Reference { .. } => {
+                self.executor.transaction.open_implicitly();
+                schema::before_reference_write(&mut self.executor).await?;
+                let tag = self.copy_at_home(copy, portal).await?;
+                schema::after_reference_write(&mut self.executor).await.map(|()| tag)
+            }
+            CopyPlan::Out { query } => {
+                let prepared = self.prepare(&query, &[]).await?;
+                self.copy_out(copy, statement, prepared).await
+            }
+            CopyPlan::In(plan) => {
+                self.executor.transaction.open_implicitly();
+                Ok(format!("COPY {}", crate::copy::load(&mut self.executor, statement, &plan).await?))
+            }
+        }
+    }
+
+    async fn copy_at_home(&mut self, copy: &CopyStmt, portal: &Portal) -> SqlResult<String> {
+        if !copy.is_from || !copy.filename.is_empty() {
+            return self.relay_home(Origin::Client, portal, Manner::default()).await;
+        }
+        let executor = &mut self.executor;
+        let relayed = statement(&portal.prepared.text, &[], &Formats::default(), 0);
+        let relayed = tasks::Statement { action: Action::StreamIn.into(), ..relayed };
+        let mut flight = executor.launch(vec![Work::new(GroupId::HOME, Origin::Client, vec![relayed]).opaque()], Cut::None).await?;
+        if let Some(Piece::Message(response)) = executor.pull(&mut flight).await? {
+            executor.client().forward(&response).await?;
+            let mut sent = 0;
+            while let Some(data) = executor.client().read_copy_data().await? {
+                sent += data.len() as u64;
+                executor.signal(&flight.members, &Kind::CopyData(data));
+                while sent > flight.members[0].credit + u64::from(WINDOW) && executor.pull(&mut flight).await?.is_some() {}
+            }
+            executor.signal(&flight.members, &Kind::CopyDone(Empty {}));
+        }
+        executor.drain(&mut flight).await?;
+        Ok(flight.members[0].tag())
+    }
+}

@@ -1,0 +1,94 @@
+//! SQL cursors. Each is a real cursor on one group, over rows that are gathered there if they span several.
+
+use super::columns::Columns;
+use super::dispatch::{Manner, Portal};
+use super::prepare::Body;
+use super::Session;
+use crate::executor::{Call, Formats, Origin, Routed, Shapes, Usage, statement};
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::ids::GroupId;
+use howdah_common::quote;
+use howdah_planner::Statement;
+use howdah_planner::plan::{Access, Command, Delivery, Fragment, Input, Part, Sql, Step, Target};
+use pg_query::protobuf::DeclareCursorStmt;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+/// The bits of a `DECLARE`'s options.
+const BINARY: i32 = 0x1;
+const SCROLL: i32 = 0x2;
+const NO_SCROLL: i32 = 0x4;
+const HOLD: i32 = 0x20;
+
+pub struct Cursor {
+    group: GroupId,
+    pub columns: Arc<Columns>,
+    is_binary: bool,
+    pub is_held: bool,
+}
+
+/// A step that reads all the rows of another on one group.
+fn gathered(source: &Step, columns: usize) -> Step {
+    let columns = (0..columns).map(|number| format!("c{number}")).collect();
+    Step::Run(Fragment {
+        target: Target::AnyGroup,
+        sql: Sql(vec![Part::Text("SELECT * FROM ".into()), Part::Input(0), Part::Text(" howdah_rows".into())]),
+        access: Access::Read,
+        inputs: vec![Input { source: source.clone(), columns, keeps_domains: false, delivery: Delivery::Whole }],
+    })
+}
+
+impl Session {
+    pub(super) async fn declare(&mut self, declare: &DeclareCursorStmt, statement: &Statement, portal: &Portal) -> SqlResult<&'static str> {
+        let (name, has) = (&declare.portalname, |option| declare.options & option != 0);
+        if !has(HOLD) {
+            self.require_block("DECLARE CURSOR")?;
+        }
+        if self.cursors.contains_key(name) {
+            return Err(SqlError::raised(SqlState::DUPLICATE_CURSOR, format!("cursor \"{name}\" already exists")));
+        }
+        let prepared = self.prepare_inner(statement, &portal.prepared.parameter_types).await?;
+        let (Body::Query(query), Some(columns)) = (&prepared.body, &prepared.columns) else {
+            return Err(SqlError::unsupported("a cursor must be declared for a query", "Run the statement by itself."));
+        };
+        let scroll = [(SCROLL, "SCROLL"), (NO_SCROLL, "NO SCROLL")].into_iter().find(|&(option, _)| has(option));
+        let hold = if has(HOLD) { "WITH HOLD" } else { "" };
+        let prefix = format!("DECLARE {} {} CURSOR {hold} FOR ", quote::identifier(name), scroll.unwrap_or_default().1);
+
+        let inner = Portal::new(prepared.clone(), portal.parameters.clone(), Formats::default());
+        let (whole, shapes) = (gathered(&query.plan.step, columns.types.len()), Shapes::default());
+        let (mut run, mut routed) = self.begin_query(query, &inner).await?;
+        if !matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1) {
+            run.shapes = &shapes;
+            routed = self.executor.route(&whole, Command::Select, &mut run).await?;
+        }
+        let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::After(&prefix)).await?;
+        self.executor.drain(&mut rows.flight).await?;
+        let group = rows.flight.members[0].group;
+        self.cursors.insert(name.clone(), Cursor { group, columns: columns.clone(), is_binary: has(BINARY), is_held: has(HOLD) });
+        Ok("DECLARE CURSOR")
+    }
+
+    /// `FETCH` and `MOVE`. A cursor that the session does not know may be a function's, in the home group.
+    pub(super) async fn fetch(&mut self, name: &str, portal: &Portal, manner: Manner) -> SqlResult<String> {
+        let Some(&Cursor { group, is_binary, .. }) = self.cursors.get(name) else {
+            return self.relay_home(Origin::Client, portal, manner).await;
+        };
+        let formats = if manner.describes { Formats(vec![is_binary]) } else { portal.formats.clone() };
+        let portal = Portal::new(portal.prepared.clone(), Vec::new(), formats);
+        let mut rows = self.read_on(group, statement(&portal.prepared.text, &[], &portal.formats, 0), &portal).await?;
+        self.pass_rows(&mut rows, &portal, manner).await?;
+        Ok(rows.flight.members[0].tag())
+    }
+
+    /// No name means all.
+    pub(super) async fn close_cursor(&mut self, name: &str, portal: &Portal) -> SqlResult<String> {
+        let groups: BTreeSet<_> = match name {
+            "" => self.cursors.drain().map(|(_, cursor)| cursor.group).chain([GroupId::HOME]).collect(),
+            name => [self.cursors.remove(name).map_or(GroupId::HOME, |cursor| cursor.group)].into(),
+        };
+        self.executor.begin_regardless();
+        let calls = groups.into_iter().map(|group| (group, Call::new(Origin::ClientControl, &portal.prepared.text)));
+        Ok(self.executor.call_each(calls.collect()).await?.remove(0).tag)
+    }
+}

@@ -1,0 +1,203 @@
+//! Runs a bound statement, whichever protocol it came by.
+
+use super::prepare::{Body, Prepared, failed_transaction};
+use super::query::Suspended;
+use super::Session;
+use crate::executor::{Formats, Origin, Piece, Work, statement};
+use crate::schema;
+use crate::transaction::Block;
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::frame::backend;
+use howdah_common::ids::GroupId;
+use howdah_planner::Statement;
+use howdah_planner::plan::Parameter;
+use howdah_proto::tasks::Cut;
+use pg_query::NodeEnum;
+use std::sync::Arc;
+
+/// After this many tries a statement has seen every schema change from before it arrived, and goes ahead.
+const CHECKED_TRIES: usize = 3;
+
+pub struct Portal {
+    pub prepared: Arc<Prepared>,
+    pub parameters: Vec<Parameter>,
+    pub formats: Formats,
+    pub progress: Progress,
+}
+
+pub enum Progress {
+    Fresh,
+    Suspended(Suspended),
+    /// With the tag of a run that finds no more rows.
+    Finished(String),
+}
+
+/// How the client wants a statement's rows.
+#[derive(Clone, Copy, Default)]
+pub struct Manner {
+    /// The simple protocol describes rows before it sends them.
+    pub describes: bool,
+    /// 0 for no limit.
+    pub limit: u32,
+    /// No other statement follows it in its implicit transaction.
+    pub is_last: bool,
+}
+
+pub enum Completion {
+    Empty,
+    Tag(String),
+    Suspended(Suspended),
+}
+
+/// A statement's tries. It is planned again when a schema change overtakes it.
+pub struct Tries {
+    count: usize,
+    /// The transaction holds nothing, so it can be rolled back with the client none the wiser.
+    was_blank: bool,
+    block: Block,
+}
+
+impl Portal {
+    pub fn new(prepared: Arc<Prepared>, parameters: Vec<Parameter>, formats: Formats) -> Self {
+        Portal { prepared, parameters, formats, progress: Progress::Fresh }
+    }
+}
+
+impl Session {
+    pub(super) fn first_try(&mut self) -> Tries {
+        self.executor.begin_statement();
+        let block = self.executor.transaction.block;
+        Tries { count: 1, was_blank: block == Block::None, block }
+    }
+
+    /// Readies another try, or returns the error.
+    pub(super) async fn try_again(&mut self, tries: &mut Tries, error: SqlError) -> SqlResult<()> {
+        let executor = &mut self.executor;
+        executor.quiesce().await;
+        let was_refused = error.is(SqlState::SERIALIZATION_FAILURE) && !executor.is_under_way();
+        // A task that waited for a lock can find a shard gone, or a table turned into a shell.
+        let met_change = tries.was_blank && executor.is_repeatable() && ["0A", "42"].contains(&&error.code()[..2]);
+        if !executor.was_overtaken() || !(was_refused || met_change) || tries.count > CHECKED_TRIES {
+            return Err(error);
+        }
+        if tries.was_blank {
+            executor.roll_back().await;
+        }
+        executor.catch_up().await?;
+        executor.begin_statement();
+        executor.transaction.block = tries.block;
+        tries.count += 1;
+        if tries.count > CHECKED_TRIES {
+            executor.begin_regardless();
+        }
+        Ok(())
+    }
+
+    pub(super) async fn run_portal(&mut self, portal: &mut Portal, manner: Manner) -> SqlResult<Completion> {
+        if self.executor.transaction.has_failed && !portal.prepared.ends_failure() {
+            return Err(failed_transaction());
+        }
+        if let Some(fresh) = self.refresh(&portal.prepared).await? {
+            portal.prepared = fresh;
+        }
+        let stands_alone = matches!(&portal.prepared.body, Body::Utility(statement) if schema::runs_outside_transaction(statement));
+        if !manner.is_last && (manner.describes || !stands_alone) {
+            self.executor.transaction.open_implicitly();
+        }
+        let completion = match &portal.prepared.body {
+            Body::Empty => Completion::Empty,
+            Body::Query(query) => self.run_query(query, portal, manner).await?,
+            Body::Utility(statement) => Box::pin(self.run_utility(statement, portal, manner)).await?,
+        };
+        self.executor.end_statement();
+        Ok(completion)
+    }
+
+    async fn run_utility(&mut self, statement: &Statement, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
+        let tag = match &statement.node {
+            NodeEnum::ExecuteStmt(_) => return self.execute_named(statement, portal, manner).await,
+            NodeEnum::TransactionStmt(control) => self.control(control).await?.into(),
+            NodeEnum::ConstraintsSetStmt(set) => self.set_constraints(set, statement).await?.into(),
+            NodeEnum::VariableSetStmt(set) => self.set(set, statement).await?,
+            NodeEnum::DiscardStmt(discard) => self.discard(discard, portal).await?,
+            NodeEnum::PrepareStmt(prepare) => self.prepare_named(&prepare.name, statement).await?.into(),
+            NodeEnum::DeallocateStmt(deallocate) => self.deallocate(&deallocate.name)?.into(),
+            NodeEnum::DeclareCursorStmt(declare) => self.declare(declare, statement, portal).await?.into(),
+            NodeEnum::FetchStmt(fetch) => self.fetch(&fetch.portalname, portal, manner).await?,
+            NodeEnum::ClosePortalStmt(close) => self.close_cursor(&close.portalname, portal).await?,
+            NodeEnum::ExplainStmt(explain) => self.explain(explain, statement, portal, manner).await?,
+            NodeEnum::CopyStmt(copy) => self.copy(copy, statement, portal).await?,
+            NodeEnum::VariableShowStmt(_) | NodeEnum::NotifyStmt(_) | NodeEnum::UnlistenStmt(_) => {
+                self.relay_home(Origin::ClientControl, portal, manner).await?
+            }
+            NodeEnum::ListenStmt(_) => {
+                let tag = self.relay_home(Origin::ClientControl, portal, manner).await?;
+                self.is_listening = true;
+                tag
+            }
+            NodeEnum::CallStmt(_) => {
+                let tag = self.relay_home(Origin::Client, portal, manner).await?;
+                self.read_settings_after_code(&statement.text).await?;
+                tag
+            }
+            _ => self.run_schema_statement(statement, portal).await?,
+        };
+        Ok(Completion::Tag(tag))
+    }
+
+    async fn run_schema_statement(&mut self, statement: &Statement, portal: &Portal) -> SqlResult<String> {
+        if !portal.parameters.is_empty() {
+            let hint = "Create the table first, and fill it with INSERT … SELECT.";
+            return Err(SqlError::unsupported("this statement cannot take parameters", hint));
+        }
+        if matches!(statement.node, NodeEnum::LockStmt(_)) {
+            self.require_block("LOCK TABLE")?;
+        }
+        if !schema::runs_outside_transaction(statement) {
+            self.executor.transaction.open_implicitly();
+        }
+        let tag = schema::run(&mut self.executor, statement).await?;
+        if matches!(statement.node, NodeEnum::DoStmt(_)) {
+            self.read_settings_after_code(&statement.text).await?;
+        }
+        Ok(tag)
+    }
+
+    /// Runs the client's text unchanged in the home group, and returns its tag.
+    pub(super) async fn relay_home(&mut self, origin: Origin, portal: &Portal, manner: Manner) -> SqlResult<String> {
+        let mut relayed = statement(&portal.prepared.text, &portal.parameters, &portal.formats, 0);
+        relayed.describe_rows = manner.describes;
+        let work = Work::new(GroupId::HOME, origin, vec![relayed]);
+        let work = if origin == Origin::Client { work.opaque() } else { Work { dirties: true, ..work } };
+        let mut flight = self.executor.launch(vec![work], Cut::None).await?;
+        while let Some(piece) = self.executor.pull(&mut flight).await? {
+            match piece {
+                Piece::Message(message) if message[0] == backend::NO_DATA => {}
+                Piece::Message(output) | Piece::Rows { rows: output, .. } => self.executor.client().forward(&output).await?,
+                Piece::Credit => {}
+            }
+        }
+        Ok(flight.members[0].tag())
+    }
+
+    /// Tells the client how a statement ended. Its implicit transaction commits first if it was the last, so that the
+    /// client never reads success and then a failed commit.
+    pub(super) async fn complete(&mut self, portal: &mut Portal, completion: Completion, manner: Manner) -> SqlResult<()> {
+        if manner.is_last {
+            self.end_implicit_transaction().await?;
+        }
+        let client = &mut self.executor.client;
+        match completion {
+            Completion::Empty => client.send_empty(backend::EMPTY_QUERY),
+            Completion::Tag(tag) => {
+                client.send_completion(&tag);
+                portal.progress = Progress::Finished(tag);
+            }
+            Completion::Suspended(suspended) => {
+                client.send_empty(backend::PORTAL_SUSPENDED);
+                portal.progress = Progress::Suspended(suspended);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! The extended query protocol. Only Execute, and Parse of a text not seen before, reach a worker.
+
+use super::dispatch::{Completion, Manner, Portal, Progress};
+use super::named::Named;
+use super::prepare::{Prepared, failed_transaction};
+use super::Session;
+use crate::executor::Formats;
+use crate::wire::{protocol_violation, take_text, truncated};
+use bytes::{Buf, BufMut, Bytes};
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::frame::{self, backend, frontend};
+use howdah_planner::plan::Parameter;
+
+fn take_list<T>(body: &mut Bytes, mut take: impl FnMut(&mut Bytes) -> SqlResult<T>) -> SqlResult<Vec<T>> {
+    (0..body.try_get_u16().map_err(truncated)?).map(|_| take(body)).collect()
+}
+
+fn take_formats(body: &mut Bytes) -> SqlResult<Formats> {
+    let take = |body: &mut Bytes| match body.try_get_i16().map_err(truncated)? {
+        code @ (0 | 1) => Ok(code == 1),
+        code => Err(SqlError::raised(SqlState::INVALID_PARAMETER_VALUE, format!("unsupported format code: {code}"))),
+    };
+    take_list(body, take).map(Formats)
+}
+
+fn take_value(body: &mut Bytes) -> SqlResult<Option<Bytes>> {
+    match usize::try_from(body.try_get_i32().map_err(truncated)?) {
+        Ok(length) if length > body.len() => Err(truncated(())),
+        length => Ok(length.ok().map(|length| body.split_to(length))),
+    }
+}
+
+fn no_portal(name: &str) -> SqlError {
+    SqlError::raised(SqlState::INVALID_CURSOR_NAME, format!("portal \"{name}\" does not exist"))
+}
+
+impl Session {
+    pub(super) async fn parse(&mut self, mut body: Bytes) -> SqlResult<()> {
+        let (name, text) = (take_text(&mut body)?, take_text(&mut body)?);
+        let types = take_list(&mut body, |body| body.try_get_u32().map_err(truncated))?;
+        if name.is_empty() {
+            self.statements.remove("");
+        }
+        let mut tries = self.first_try();
+        let prepared = loop {
+            match self.prepare(&text, &types).await {
+                Ok(prepared) => break prepared,
+                Err(error) => self.try_again(&mut tries, error).await?,
+            }
+        };
+        self.check_runnable(&prepared)?;
+        self.add_named(name, Named { prepared, type_names: None })?;
+        self.executor.client.send_empty(backend::PARSE_COMPLETE);
+        Ok(())
+    }
+
+    pub(super) async fn bind(&mut self, mut body: Bytes) -> SqlResult<()> {
+        let (portal_name, name) = (take_text(&mut body)?, take_text(&mut body)?);
+        let mut prepared = self.named(&name)?.prepared.clone();
+        self.check_runnable(&prepared)?;
+        if !self.is_current(&prepared) {
+            let mut tries = self.first_try();
+            prepared = loop {
+                match Box::pin(self.refresh_named(&name)).await {
+                    Ok(prepared) => break prepared,
+                    Err(error) => Box::pin(self.try_again(&mut tries, error)).await?,
+                }
+            };
+        }
+
+        let parameter_formats = take_formats(&mut body)?;
+        let values = take_list(&mut body, take_value)?;
+        let formats = take_formats(&mut body)?;
+        let (given, needed) = (values.len(), prepared.parameter_types.len());
+        if parameter_formats.0.len() > 1 && parameter_formats.0.len() != given {
+            let count = parameter_formats.0.len();
+            return Err(protocol_violation(format!("bind message has {count} parameter formats but {given} parameters")));
+        }
+        if given != needed {
+            let message = format!("bind message supplies {given} parameters, but prepared statement \"{name}\" requires {needed}");
+            return Err(protocol_violation(message));
+        }
+        let (count, columns) = (formats.0.len(), prepared.column_types().len());
+        if prepared.columns.is_some() && count > 1 && count != columns {
+            return Err(protocol_violation(format!("bind message has {count} result formats but query has {columns} columns")));
+        }
+        if !portal_name.is_empty() && self.portals.contains_key(&portal_name) {
+            return Err(SqlError::raised(SqlState::DUPLICATE_CURSOR, format!("cursor \"{portal_name}\" already exists")));
+        }
+
+        let typed = values.into_iter().zip(&prepared.parameter_types).enumerate();
+        let parameters = typed.map(|(index, (value, &type_id))| Parameter { type_id, binary: parameter_formats.is_binary(index), value });
+        let parameters = parameters.collect();
+        let formats = if prepared.columns.is_some() { formats } else { Formats::default() };
+        let replaced = self.portals.insert(portal_name, Portal::new(prepared, parameters, formats));
+        self.drop_portal(replaced).await?;
+        self.executor.client.send_empty(backend::BIND_COMPLETE);
+        Ok(())
+    }
+
+    pub(super) fn describe(&mut self, mut body: Bytes) -> SqlResult<()> {
+        let (kind, name) = (body.try_get_u8().map_err(truncated)?, take_text(&mut body)?);
+        let text_formats = Formats::default();
+        let (columns, formats) = match kind {
+            b'S' => {
+                let prepared = self.named(&name)?.prepared.clone();
+                frame::write(&mut self.executor.client.unsent, backend::PARAMETER_DESCRIPTION, |body| {
+                    body.put_u16(prepared.parameter_types.len() as u16);
+                    prepared.parameter_types.iter().for_each(|&id| body.put_u32(id));
+                });
+                (prepared.columns.clone(), &text_formats)
+            }
+            b'P' => match (self.portals.get(&name), self.cursors.get(&name)) {
+                (Some(portal), _) => (portal.prepared.columns.clone(), &portal.formats),
+                (None, Some(cursor)) => (Some(cursor.columns.clone()), &text_formats),
+                (None, None) => return Err(no_portal(&name)),
+            },
+            _ => return Err(protocol_violation(format!("invalid DESCRIBE message subtype {kind}"))),
+        };
+        match columns {
+            Some(_) if self.executor.transaction.has_failed => return Err(failed_transaction()),
+            Some(columns) => columns.encode(formats, &mut self.executor.client.unsent),
+            None => self.executor.client.send_empty(backend::NO_DATA),
+        }
+        Ok(())
+    }
+
+    pub(super) async fn execute(&mut self, mut body: Bytes) -> SqlResult<()> {
+        let (name, limit) = (take_text(&mut body)?, body.try_get_i32().map_err(truncated)?.max(0) as u32);
+        let mut portal = self.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
+        // A statement that Sync follows needs no transaction around it, which saves a round trip.
+        let is_last = self.executor.client.peek_next().await? == frontend::SYNC;
+        let manner = Manner { describes: false, limit, is_last };
+        let mut tries = self.first_try();
+        let completion = match std::mem::replace(&mut portal.progress, Progress::Fresh) {
+            Progress::Fresh => loop {
+                match self.run_portal(&mut portal, manner).await {
+                    Ok(completion) => break completion,
+                    Err(error) => Box::pin(self.try_again(&mut tries, error)).await?,
+                }
+            },
+            _ if self.executor.transaction.has_failed => return Err(failed_transaction()),
+            Progress::Suspended(suspended) => Box::pin(self.resume(suspended, &portal, limit)).await?,
+            Progress::Finished(_) if portal.prepared.columns.is_none() => {
+                let message = format!("portal \"{name}\" cannot be run");
+                return Err(SqlError::raised(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
+            }
+            Progress::Finished(tag) => match tag.rsplit_once(' ') {
+                Some((verb, _)) => Completion::Tag(format!("{verb} 0")),
+                None => Completion::Tag(tag),
+            },
+        };
+        self.complete(&mut portal, completion, manner).await?;
+        if self.executor.transaction.is_open() {
+            self.portals.insert(name, portal);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn close(&mut self, mut body: Bytes) -> SqlResult<()> {
+        match (body.try_get_u8().map_err(truncated)?, take_text(&mut body)?) {
+            (b'S', name) => drop(self.statements.remove(&name)),
+            (b'P', name) => {
+                let closed = self.portals.remove(&name);
+                self.drop_portal(closed).await?;
+            }
+            (kind, _) => return Err(protocol_violation(format!("invalid CLOSE message subtype {kind}"))),
+        }
+        self.executor.client.send_empty(backend::CLOSE_COMPLETE);
+        Ok(())
+    }
+
+    async fn drop_portal(&mut self, portal: Option<Portal>) -> SqlResult<()> {
+        match portal.map(|portal| portal.progress) {
+            Some(Progress::Suspended(suspended)) if !self.executor.transaction.has_failed => {
+                Box::pin(self.close_suspended(suspended)).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_runnable(&self, prepared: &Prepared) -> SqlResult<()> {
+        if self.executor.transaction.has_failed && !prepared.ends_failure() { Err(failed_transaction()) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,212 @@
+//! One client's conversation in PostgreSQL's protocol, from its login to its end.
+
+mod cache;
+mod columns;
+mod control;
+mod copy;
+mod copy_out;
+mod cursors;
+mod dispatch;
+mod explain;
+mod extended;
+mod named;
+mod prepare;
+mod query;
+mod settings;
+mod simple;
+
+pub use crate::wire::Stream;
+pub use cache::PlanCache;
+
+use crate::Coordinator;
+use crate::executor::{Executor, Flight, Origin, REPORTED, Settings};
+use crate::link::{Holding, LeaseId};
+use crate::transaction::Block;
+use crate::wire::{Client, Message, protocol_violation};
+use bytes::BufMut;
+use dispatch::Portal;
+use howdah_common::error::{SqlError, SqlResult};
+use howdah_common::frame::{self, backend, frontend};
+use howdah_common::ids::GroupId;
+use howdah_proto::tasks::Task;
+use rustc_hash::FxHashMap;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub struct Login {
+    pub role: String,
+    pub database: String,
+    pub settings: Vec<(String, String)>,
+}
+
+struct Session {
+    executor: Executor,
+    /// What the start-up packet set, to which `RESET` returns.
+    defaults: Settings,
+    /// What the client has been told.
+    reported: Arc<Settings>,
+    /// Both those of the protocol and those of `PREPARE`.
+    statements: FxHashMap<String, named::Named>,
+    portals: FxHashMap<String, Portal>,
+    cursors: HashMap<String, cursors::Cursor>,
+    /// After an error in the extended protocol, messages are skipped up to the next Sync.
+    is_skipping: bool,
+    is_listening: bool,
+    /// Holds the home connection between statements, so that its notifications arrive.
+    listener: Option<LeaseId>,
+}
+
+/// Runs a session for a client that has just been authenticated.
+pub async fn serve(coordinator: Arc<Coordinator>, stream: Box<dyn Stream>, login: Login) {
+    let mut defaults = Settings::default();
+    login.settings.iter().for_each(|(name, value)| defaults.assign(name, Some(value)));
+    let executor = Executor::new(coordinator, Client::new(stream), login.role, login.database, defaults.clone());
+    let mut session = Session {
+        executor,
+        defaults,
+        reported: Arc::default(),
+        statements: FxHashMap::default(),
+        portals: FxHashMap::default(),
+        cursors: HashMap::new(),
+        is_skipping: false,
+        is_listening: false,
+        listener: None,
+    };
+    if let Err(error) = session.run().await {
+        let client = &mut session.executor.client;
+        error.into_diagnostic().with_severity("FATAL").encode(backend::ERROR, &mut client.unsent);
+        client.flush().await.ok();
+    }
+}
+
+impl Session {
+    /// An error ends the session.
+    async fn run(&mut self) -> SqlResult<()> {
+        Box::pin(self.log_in()).await?;
+        self.report_settings();
+        let handle = self.executor.leases.handle.clone();
+        frame::write(&mut self.executor.client.unsent, backend::BACKEND_KEY, |body| {
+            body.put_u32(handle.number);
+            body.put_i32(handle.secret);
+        });
+        self.send_ready().await?;
+        loop {
+            let Message { tag, body } = self.next_message().await?;
+            let outcome = match tag {
+                frontend::TERMINATE => return Ok(()),
+                frontend::SYNC => {
+                    self.is_skipping = false;
+                    self.end_implicit_transaction().await
+                }
+                _ if self.is_skipping => Ok(()),
+                frontend::QUERY => self.query(body).await,
+                frontend::PARSE => Box::pin(self.parse(body)).await,
+                frontend::BIND => self.bind(body).await,
+                frontend::DESCRIBE => self.describe(body),
+                frontend::EXECUTE => self.execute(body).await,
+                frontend::CLOSE => self.close(body).await,
+                frontend::FLUSH => self.executor.client.flush().await,
+                frontend::FUNCTION_CALL => {
+                    Err(SqlError::unsupported("the fast-path function call is not supported", "Call the function in a SELECT."))
+                }
+                // What is left of a COPY that has failed.
+                frontend::COPY_DATA | frontend::COPY_DONE | frontend::COPY_FAIL => Ok(()),
+                _ => return Err(protocol_violation(format!("invalid frontend message type {tag}"))),
+            };
+            let is_owed_ready = !self.is_skipping && matches!(tag, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL);
+            if let Err(error) = outcome {
+                if self.executor.client.is_broken {
+                    return Err(error);
+                }
+                Box::pin(self.fail()).await;
+                error.into_diagnostic().encode(backend::ERROR, &mut self.executor.client.unsent);
+                self.is_skipping = !is_owed_ready;
+            }
+            if is_owed_ready {
+                self.send_ready().await?;
+            } else {
+                self.executor.client.flush_if_full().await?;
+            }
+        }
+    }
+
+    /// Meanwhile it passes on notifications, and drops cancels, which have nothing to stop.
+    async fn next_message(&mut self) -> SqlResult<Message> {
+        loop {
+            let Executor { client, leases, .. } = &mut self.executor;
+            tokio::select! {
+                biased;
+                _ = leases.receive() => {}
+                message = client.read() => {
+                    if self.listener.is_some() {
+                        Box::pin(self.stop_listening()).await;
+                    }
+                    return message;
+                }
+            }
+            if self.listener.is_some() {
+                client.unsent.put(leases.unsolicited.split());
+            }
+        }
+    }
+
+    async fn send_ready(&mut self) -> SqlResult<()> {
+        self.report_settings();
+        if self.is_listening && !self.executor.transaction.is_open() {
+            Box::pin(self.start_listening()).await?;
+        }
+        let Executor { client, leases, transaction, .. } = &mut self.executor;
+        let status = match (transaction.is_open(), transaction.has_failed) {
+            (false, _) => b'I',
+            (true, false) => b'T',
+            (true, true) => b'E',
+        };
+        if !leases.unsolicited.is_empty() {
+            client.unsent.put(leases.unsolicited.split());
+        }
+        frame::write(&mut client.unsent, backend::READY, |body| body.put_u8(status));
+        client.flush().await?;
+        client.shrink();
+        Ok(())
+    }
+
+    fn report_settings(&mut self) {
+        if Arc::ptr_eq(&self.reported, &self.executor.settings) {
+            return;
+        }
+        let known = std::mem::replace(&mut self.reported, self.executor.settings.clone());
+        for name in REPORTED.into_iter().filter(|name| known.effective.get(name) != self.reported.effective.get(name)) {
+            frame::write(&mut self.executor.client.unsent, backend::PARAMETER_STATUS, |body| {
+                frame::put_cstr(body, name);
+                frame::put_cstr(body, self.reported.value(name));
+            });
+        }
+    }
+
+    async fn end_implicit_transaction(&mut self) -> SqlResult<()> {
+        match self.executor.transaction.block {
+            Block::Implicit => return Box::pin(self.commit()).await,
+            Block::None => self.drop_transaction_state(),
+            Block::Explicit => {}
+        }
+        Ok(())
+    }
+
+    /// A session that cannot listen would silently miss notifications, so an error here ends it.
+    async fn start_listening(&mut self) -> SqlResult<()> {
+        let lease = self.executor.open_lease(GroupId::HOME, Holding::Passing)?;
+        self.executor.send_task(lease, Task::default())?;
+        self.listener = Some(lease);
+        self.executor.drain_all(&mut Flight::committing(Origin::Aside, [(lease, GroupId::HOME)])).await
+    }
+
+    async fn stop_listening(&mut self) {
+        if let Some(lease) = self.listener.take() {
+            if self.executor.send_task(lease, Task { release: true, ..Task::default() }).is_ok() {
+                self.executor.drain_all(&mut Flight::committing(Origin::Aside, [(lease, GroupId::HOME)])).await.ok();
+            }
+            self.executor.leases.forget(lease);
+        }
+    }
+}

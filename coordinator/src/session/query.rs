@@ -1,0 +1,202 @@
+//! Runs a planned query and passes its rows to the client.
+
+use super::dispatch::{Completion, Manner, Portal};
+use super::prepare::Query;
+use super::Session;
+use crate::executor::{Execution, Origin, Routed, Rows, Shapes, Usage, Work};
+use crate::schema;
+use bytes::{BufMut, Bytes, BytesMut};
+use howdah_common::error::SqlResult;
+use howdah_common::frame;
+use howdah_common::ids::GroupId;
+use howdah_planner::plan::{Access, Command, Effects};
+use howdah_proto::tasks::{Action, Cut, Statement};
+
+/// A query that has more rows than the client has asked for so far.
+pub struct Suspended {
+    command: Command,
+    rest: Rest,
+}
+
+enum Rest {
+    /// The groups that still have rows in their portal of this name. The last is read first.
+    Open { portal: String, groups: Vec<GroupId> },
+    /// A write runs to its end at once.
+    Held(Bytes),
+}
+
+pub fn command_tag(command: Command, count: u64) -> String {
+    let verb = match command {
+        Command::Select => "SELECT",
+        Command::Insert => "INSERT 0",
+        Command::Update => "UPDATE",
+        Command::Delete => "DELETE",
+        Command::Merge => "MERGE",
+    };
+    format!("{verb} {count}")
+}
+
+/// Whether the coordinator has work to do in the statement's transaction, before or after it.
+fn is_attended(effects: &Effects) -> bool {
+    effects.administers || effects.reads_metadata || !effects.reference_targets.is_empty()
+}
+
+impl Session {
+    pub(super) async fn run_query(&mut self, query: &Query, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
+        let (plan, prepared) = (&query.plan, &portal.prepared);
+        let (mut run, routed) = self.begin_query(query, portal).await?;
+        let is_read = matches!(&routed, Routed::Fragment(placed) if placed.access == Access::Read);
+        let limit = if prepared.columns.is_some() { manner.limit } else { 0 };
+        if limit > 0 && is_read && !is_attended(&plan.effects) && plan.effects.settings.is_none() {
+            return Box::pin(self.open_portals(routed, &mut run, portal, manner)).await;
+        }
+
+        let mut rows = self.executor.start_step(routed, &mut run, &portal.formats, Usage::Run).await?;
+        let mut held = BytesMut::new();
+        if limit > 0 {
+            while let Some((data, _)) = self.executor.next_rows(&mut rows).await? {
+                held.put_slice(&data);
+            }
+        } else {
+            self.pass_rows(&mut rows, portal, manner).await?;
+        }
+        self.end_query(query, portal).await?;
+        if limit > 0 {
+            return Box::pin(self.resume(Suspended { command: plan.command, rest: Rest::Held(held.freeze()) }, portal, limit)).await;
+        }
+        Ok(Completion::Tag(command_tag(plan.command, rows.flight.count())))
+    }
+
+    /// Does what must come before a query's step, and routes it.
+    pub(super) async fn begin_query<'a>(&mut self, query: &'a Query, portal: &'a Portal) -> SqlResult<(Execution<'a>, Routed<'a>)> {
+        let (plan, executor) = (&query.plan, &mut self.executor);
+        if is_attended(&plan.effects) {
+            Box::pin(async {
+                executor.transaction.open_implicitly();
+                if plan.effects.administers {
+                    schema::before_administration(executor).await?;
+                }
+                if plan.effects.reads_metadata {
+                    schema::provide_metadata(executor).await?;
+                }
+                if !plan.effects.reference_targets.is_empty() {
+                    schema::before_reference_write(executor).await?;
+                }
+                SqlResult::Ok(())
+            })
+            .await?;
+        }
+        let mut run = Execution::new(executor, portal.parameters.clone(), &plan.effects, &query.shapes);
+        run.column_types = portal.prepared.column_types();
+        if !plan.supplied.is_empty() {
+            Box::pin(executor.supply(&mut run, &plan.supplied)).await?;
+        }
+        let routed = executor.route(&plan.step, plan.command, &mut run).await?;
+        Ok((run, routed))
+    }
+
+    /// Does what must follow a query's step.
+    pub(super) async fn end_query(&mut self, query: &Query, portal: &Portal) -> SqlResult<()> {
+        let effects = &query.plan.effects;
+        if !effects.reference_targets.is_empty() {
+            Box::pin(schema::after_reference_write(&mut self.executor)).await?;
+        }
+        if effects.administers {
+            Box::pin(schema::after_administration(&mut self.executor)).await?;
+        }
+        if let Some(changes) = &effects.settings {
+            Box::pin(self.read_settings_after_query(changes, &portal.parameters)).await?;
+        }
+        Ok(())
+    }
+
+    /// Streams rows to the client, and returns their number.
+    pub(super) async fn pass_rows(&mut self, rows: &mut Rows, portal: &Portal, manner: Manner) -> SqlResult<u64> {
+        // The description waits for the first rows, because until then the statement can be planned again.
+        let mut next = self.executor.next_rows(rows).await?;
+        if let Some(columns) = portal.prepared.columns.as_ref().filter(|_| manner.describes) {
+            columns.encode(&portal.formats, &mut self.executor.client().unsent);
+        }
+        let mut total = 0;
+        while let Some((data, count)) = next {
+            self.executor.client().forward(&data).await?;
+            total += count;
+            next = self.executor.next_rows(rows).await?;
+        }
+        Ok(total)
+    }
+
+    /// Starts a read of which the client wants only some rows for now.
+    async fn open_portals(&mut self, routed: Routed<'_>, run: &mut Execution<'_>, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
+        let name = format!("howdah_{:016x}", rand::random::<u64>());
+        let is_single = matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1);
+        if !is_single {
+            self.executor.transaction.open_implicitly();
+        }
+        let usage = if is_single { Usage::Limited { portal: &name, limit: manner.limit } } else { Usage::Open { portal: &name } };
+        let mut rows = self.executor.start_step(routed, run, &portal.formats, usage).await?;
+        let count = self.pass_rows(&mut rows, portal, manner).await?;
+        let groups = rows.flight.members.iter().map(|member| member.group).collect();
+        let suspended = Suspended { command: Command::Select, rest: Rest::Open { portal: name, groups } };
+        if !is_single {
+            self.resume(suspended, portal, manner.limit).await
+        } else if rows.flight.members[0].is_suspended {
+            Ok(Completion::Suspended(suspended))
+        } else {
+            self.close_suspended(suspended).await?;
+            Ok(Completion::Tag(command_tag(Command::Select, count)))
+        }
+    }
+
+    /// Sends up to `limit` more rows, or all if it is 0. As in PostgreSQL, the tag counts only these.
+    pub(super) async fn resume(&mut self, mut suspended: Suspended, portal: &Portal, limit: u32) -> SqlResult<Completion> {
+        let mut count = 0;
+        match &mut suspended.rest {
+            Rest::Held(rows) => {
+                let wanted = frame::frames(rows).take(if limit == 0 { usize::MAX } else { limit as usize });
+                let size = wanted.inspect(|_| count += 1).map(|row| row.0.len()).sum();
+                self.executor.client().forward(&rows.split_to(size)).await?;
+            }
+            Rest::Open { portal: name, groups } => {
+                while let Some(&group) = groups.last().filter(|_| limit == 0 || count < u64::from(limit)) {
+                    let row_limit = limit.saturating_sub(count as u32);
+                    let fetch = Statement { action: Action::Fetch.into(), portal: name.clone(), row_limit, ..Statement::default() };
+                    let mut rows = self.read_on(group, fetch, portal).await?;
+                    count += self.pass_rows(&mut rows, portal, Manner::default()).await?;
+                    if !rows.flight.members[0].is_suspended {
+                        self.close_portal(name, &groups.split_off(groups.len() - 1)).await?;
+                    }
+                }
+            }
+        }
+        let is_full = limit > 0 && count == u64::from(limit);
+        Ok(if is_full { Completion::Suspended(suspended) } else { Completion::Tag(command_tag(suspended.command, count)) })
+    }
+
+    /// Goes on with a portal or a cursor on a group. Its query may lock rows or call anything.
+    pub(super) async fn read_on(&mut self, group: GroupId, statement: Statement, portal: &Portal) -> SqlResult<Rows> {
+        let (effects, shapes) = (Effects::default(), Shapes::default());
+        let mut run = Execution::new(&mut self.executor, Vec::new(), &effects, &shapes);
+        run.column_types = portal.prepared.column_types();
+        self.executor.begin_regardless();
+        self.executor.load_result_types(&mut run, group, &portal.formats).await?;
+        let work = Work::new(group, Origin::ClientControl, vec![statement]).opaque();
+        Ok(Rows::of(self.executor.launch(vec![work], Cut::None).await?, &run, &portal.formats))
+    }
+
+    pub(super) async fn close_suspended(&mut self, suspended: Suspended) -> SqlResult<()> {
+        match suspended.rest {
+            Rest::Open { portal, groups } => self.close_portal(&portal, &groups).await,
+            Rest::Held(_) => Ok(()),
+        }
+    }
+
+    /// An open portal would stop its tables being altered or dropped in the same transaction.
+    async fn close_portal(&mut self, portal: &str, groups: &[GroupId]) -> SqlResult<()> {
+        let close = Statement { action: Action::Close.into(), portal: portal.into(), ..Statement::default() };
+        let held = groups.iter().filter(|&&group| self.executor.leases.transaction_on(group).is_some());
+        let works = held.map(|&group| Work::new(group, Origin::InternalControl, vec![close.clone()])).collect();
+        self.executor.begin_regardless();
+        self.executor.collect_work(works).await.map(drop)
+    }
+}

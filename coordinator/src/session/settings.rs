@@ -1,0 +1,231 @@
+//! Changes to a session's settings. The home group makes each change, and the session reads the result back.
+
+use super::control::constant;
+use super::dispatch::{Manner, Portal};
+use super::Session;
+use crate::executor::{Call, Formats, OBSERVED, Origin, REPORTED, Settings, Work, statement};
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::ids::{DatabaseId, GroupId};
+use howdah_common::quote;
+use howdah_planner::Statement;
+use howdah_planner::plan::{Parameter, SettingChanges};
+use pg_query::protobuf::{DiscardMode, DiscardStmt, VariableSetKind, VariableSetStmt};
+use std::sync::Arc;
+
+const IDENTITY: [&str; 2] = ["session_authorization", "role"];
+const TRANSACTION_MODES: [&str; 3] = ["transaction_isolation", "transaction_read_only", "transaction_deferrable"];
+/// What `SET SESSION CHARACTERISTICS` sets.
+const DEFAULT_MODES: [&str; 3] = ["default_transaction_isolation", "default_transaction_read_only", "default_transaction_deferrable"];
+const ASSIGN: &str = "SELECT pg_catalog.set_config($1, $2, $3)";
+const READ: &str = "SELECT * FROM howdah.read_settings($1, $2)";
+const NAMES_IN_CODE: &str = "SELECT * FROM howdah.setting_names_in_code($1)";
+const DATABASE_ID: &str =
+    "SELECT oid FROM pg_catalog.pg_database WHERE datname OPERATOR(pg_catalog.=) pg_catalog.current_database()";
+
+fn watched() -> impl Iterator<Item = &'static str> {
+    REPORTED.into_iter().chain(OBSERVED)
+}
+
+fn is_custom(name: &str) -> bool {
+    name.contains('.')
+}
+
+impl Session {
+    /// Connects as the client would to PostgreSQL, so that its refusals are the same.
+    pub(super) async fn log_in(&mut self) -> SqlResult<()> {
+        let mut tries = self.first_try();
+        let database = loop {
+            match self.show(vec![DATABASE_ID.into()], watched().collect(), Origin::Planning).await {
+                Ok((settings, values)) => break self.adopt(settings).map(|()| values)?,
+                Err(error) => self.try_again(&mut tries, error).await?,
+            }
+        };
+        self.executor.complete_login(DatabaseId(database.first().and_then(|id| id.parse().ok()).unwrap_or_default()));
+        Ok(())
+    }
+
+    pub(super) async fn set(&mut self, set: &VariableSetStmt, statement: &Statement) -> SqlResult<String> {
+        let name = set.name.to_lowercase();
+        let is_reset = matches!(set.kind(), VariableSetKind::VarReset | VariableSetKind::VarSetDefault);
+        let names = match (set.kind(), name.as_str()) {
+            (VariableSetKind::VarSetMulti, "transaction") => {
+                self.warn_outside_block("SET TRANSACTION");
+                return self.set_modes(&set.args).await.map(|()| "SET".into());
+            }
+            (VariableSetKind::VarSetValue, name) if TRANSACTION_MODES.contains(&name) => {
+                return self.set_mode(name, &set.args.first().and_then(constant).unwrap_or_default()).await.map(|()| "SET".into());
+            }
+            (VariableSetKind::VarSetMulti, "transaction snapshot") => {
+                let what = "a snapshot cannot be imported, because it covers only one worker group";
+                return Err(SqlError::unsupported(what, "Read in one REPEATABLE READ transaction."));
+            }
+            (VariableSetKind::VarSetMulti, _) => DEFAULT_MODES.into(),
+            (VariableSetKind::VarResetAll, _) => return self.reset_all(&statement.text).await.map(|()| "RESET".into()),
+            (_, name) if name == "seed" || IDENTITY.contains(&name) || TRANSACTION_MODES.contains(&name) => Vec::new(),
+            (_, name) => vec![name],
+        };
+
+        let mut statements = vec![statement.text.clone()];
+        let default = self.defaults.assigned().find(|&(known, _)| is_reset && known == name).map(|(_, value)| value.to_owned());
+        let assigns = !is_reset || default.is_some() || is_custom(&name);
+        statements.extend(names.iter().map(|name| format!("SHOW {}", name.split('.').map(quote::identifier).collect::<Vec<_>>().join("."))));
+        if let Some(default) = &default {
+            // The connection's own default is not what the client's start-up packet said.
+            let assign = ASSIGN.replace("$3", &set.is_local.to_string()).replace("$1", &quote::literal(&name));
+            statements.insert(1, assign.replace("$2", &quote::literal(default)));
+        }
+        let is_watched = |watched: &&str| match IDENTITY.contains(&name.as_str()) {
+            true => IDENTITY.contains(watched) || *watched == "is_superuser",
+            false => names.iter().any(|name| name.eq_ignore_ascii_case(watched)),
+        };
+        let (mut settings, values) = self.show(statements, watched().filter(is_watched).collect(), Origin::ClientControl).await?;
+        self.note_setting_change(set.is_local, !set.is_local);
+        for (name, value) in names.iter().rev().zip(values.iter().rev()) {
+            settings.assign(name, assigns.then_some(value));
+        }
+        self.adopt(settings)?;
+        Ok(if set.kind() == VariableSetKind::VarReset { "RESET" } else { "SET" }.into())
+    }
+
+    /// `sql` resets the settings of the home connection.
+    async fn reset_all(&mut self, sql: &str) -> SqlResult<()> {
+        let assign = |(name, value)| format!("SELECT pg_catalog.set_config({}, {}, false)", quote::literal(name), quote::literal(value));
+        let statements = [sql.into()].into_iter().chain(self.defaults.assigned().map(assign)).collect();
+        let (shown, _) = self.show(statements, watched().collect(), Origin::ClientControl).await?;
+        self.note_setting_change(false, true);
+        let mut settings = self.defaults.remembering(&shown);
+        shown.effective.iter().for_each(|(name, value)| settings.observe(name, value));
+        self.adopt(settings)
+    }
+
+    pub(super) async fn discard(&mut self, discard: &DiscardStmt, portal: &Portal) -> SqlResult<String> {
+        if discard.target() == DiscardMode::DiscardAll && self.executor.transaction.is_open() {
+            return Err(SqlError::raised(SqlState::ACTIVE_SQL_TRANSACTION, "DISCARD ALL cannot run inside a transaction block"));
+        }
+        let tag = self.relay_home(Origin::ClientControl, portal, Manner::default()).await?;
+        self.executor.forget_names();
+        if discard.target() == DiscardMode::DiscardAll {
+            self.executor.give_up_connections();
+            self.statements.retain(|name, _| name.is_empty());
+            self.cursors.clear();
+            self.is_listening = false;
+            self.executor.settings = Arc::new(self.defaults.remembering(&self.executor.settings));
+            let (settings, _) = self.show(Vec::new(), watched().collect(), Origin::Planning).await?;
+            self.adopt(settings)?;
+        }
+        Ok(tag)
+    }
+
+    /// Runs `statements` at home and then shows the `watched` settings, which unlike a query takes no snapshot.
+    /// Returns the session's settings with those values, and the values that `statements` returned.
+    async fn show(&mut self, statements: Vec<String>, watched: Vec<&'static str>, origin: Origin) -> SqlResult<(Settings, Vec<String>)> {
+        let own = statements.iter().map(|sql| statement(sql, &[], &Formats::default(), 0));
+        let shows = watched.iter().map(|name| statement(&format!("SHOW {name}"), &[], &Formats::default(), 1));
+        let work = Work { dirties: origin == Origin::ClientControl, ..Work::new(GroupId::HOME, origin, own.chain(shows).collect()) };
+        let reply = self.executor.collect_work(vec![work]).await?.remove(0);
+        let mut values: Vec<_> = reply.rows.into_iter().flatten().flatten().collect();
+        let mut settings = Settings::clone(&self.executor.settings);
+        let shown = values.split_off(values.len().saturating_sub(watched.len()));
+        watched.into_iter().zip(shown).for_each(|(name, value)| settings.observe(name, &value));
+        Ok((settings, values))
+    }
+
+    pub(super) async fn read_settings_after_query(&mut self, changes: &SettingChanges, parameters: &[Parameter]) -> SqlResult<()> {
+        let bound = changes.parameters.iter().filter_map(|&index| parameters.get(index)?.value.as_deref());
+        let names: Vec<_> = changes.names.iter().cloned().chain(bound.map(|name| String::from_utf8_lossy(name).into())).collect();
+        let reads_all = changes.computed || !names.iter().all(|name| is_custom(name));
+        self.note_setting_change(true, true);
+        self.read_settings(names, reads_all).await
+    }
+
+    /// After `DO` or `CALL`. PostgreSQL lists no custom settings, so their names are sought in the code.
+    pub(super) async fn read_settings_after_code(&mut self, code: &str) -> SqlResult<()> {
+        self.note_setting_change(true, true);
+        let reply = self.executor.call(GroupId::HOME, Call::new(Origin::Planning, NAMES_IN_CODE).bind(code)).await?;
+        self.read_settings(reply.rows.into_iter().flatten().flatten().collect(), true).await
+    }
+
+    /// After a commit. If the home group cannot say which changes last, the session cannot go on.
+    pub(super) async fn drop_local_settings(&mut self) {
+        let executor = &mut self.executor;
+        let (start, end) = (executor.transaction.settings_at_start.clone(), executor.settings.clone());
+        let has_lasting = executor.transaction.setting_changes.lasting;
+        if has_lasting {
+            // The worker believes that the connection has these, and so leaves it as it is.
+            executor.settings = start.clone();
+            executor.begin_statement();
+            executor.begin_regardless();
+            let built_in = |settings: &Settings| -> Vec<_> {
+                settings.assigned().filter(|(name, _)| !is_custom(name)).map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+            };
+            let names = end.assigned().map(|(name, _)| name.into()).collect();
+            if self.read_settings(names, built_in(&start) != built_in(&end)).await.is_err() {
+                self.executor.client.is_broken = true;
+            }
+        } else {
+            executor.settings = Arc::new(start.remembering(&end));
+        }
+    }
+
+    /// Reads these custom settings and the ones already known, and with `reads_all` every built-in one as well.
+    async fn read_settings(&mut self, mut names: Vec<String>, reads_all: bool) -> SqlResult<()> {
+        let mut settings = Settings::clone(&self.executor.settings);
+        names.extend(settings.assigned().map(|(name, _)| name.to_owned()));
+        if reads_all {
+            names.iter().filter(|name| !is_custom(name)).for_each(|name| settings.assign(name, None));
+        }
+        let custom = names.iter().map(String::as_str).filter(|name| is_custom(name));
+        let names = quote::array(custom.chain(watched().filter(|_| reads_all).map(|name| name as &str)).map(Some));
+        let reply = self.executor.call(GroupId::HOME, Call::new(Origin::Planning, READ).bind(names).bind(reads_all)).await?;
+        for row in &reply.rows {
+            let [Some(name), Some(value), Some(is_assigned)] = &row[..] else { continue };
+            if is_assigned == "t" && !TRANSACTION_MODES.contains(&name.as_str()) {
+                settings.assign(name, Some(value));
+            } else if let Some(name) = watched().find(|watched| watched == name) {
+                settings.observe(name, value);
+            }
+        }
+        self.adopt(settings)
+    }
+
+    fn note_setting_change(&mut self, local: bool, lasting: bool) {
+        let transaction = &mut self.executor.transaction;
+        if transaction.is_open() {
+            transaction.setting_changes.local |= local;
+            transaction.setting_changes.lasting |= lasting;
+        }
+    }
+
+    fn adopt(&mut self, mut settings: Settings) -> SqlResult<()> {
+        if let Err(error) = check_supported(&settings) {
+            // Outside a transaction the change has stuck to the connection.
+            if !self.executor.transaction.is_open() {
+                self.executor.give_up_connections();
+            }
+            return Err(error);
+        }
+        for (name, usual) in IDENTITY.into_iter().zip([self.executor.role.as_str(), "none"]) {
+            let value = settings.value(name).to_owned();
+            settings.assign(name, (value != usual).then_some(&value));
+        }
+        self.executor.settings = Arc::new(settings);
+        if !self.executor.transaction.is_open() {
+            self.executor.transaction.settings_at_start = self.executor.settings.clone();
+        }
+        Ok(())
+    }
+}
+
+/// The coordinator must read a statement's text exactly as PostgreSQL will.
+fn check_supported(settings: &Settings) -> SqlResult<()> {
+    let encoding = settings.value("client_encoding");
+    if !["UTF8", "UNICODE", "SQL_ASCII"].contains(&encoding) {
+        let hint = "Use UTF8. To load a file in another encoding, give COPY the ENCODING option.";
+        return Err(SqlError::unsupported(format!("client encoding {encoding} is not supported"), hint));
+    }
+    if settings.value("standard_conforming_strings") != "on" {
+        let hint = "Write strings that use backslash escapes as E'…'.";
+        return Err(SqlError::unsupported("standard_conforming_strings cannot be turned off", hint));
+    }
+    Ok(())
+}

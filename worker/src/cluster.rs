@@ -1,0 +1,67 @@
+//! A worker's calls to the other daemons.
+
+use crate::Config;
+use anyhow::{Context, bail};
+use howdah_common::ids::GroupId;
+use howdah_common::tls::NodeIdentity;
+use howdah_proto::cluster::cluster_client::ClusterClient;
+use howdah_proto::cluster::{GroupsRequest, RegisterRequest, Registration};
+use howdah_proto::tasks::worker_client::WorkerClient;
+use parking_lot::Mutex;
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+use tonic::Code;
+use tonic::transport::Channel;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Cluster {
+    identity: NodeIdentity,
+    coordinators: Vec<ClusterClient<Channel>>,
+    /// By address.
+    workers: Mutex<HashMap<String, WorkerClient<Channel>>>,
+}
+
+impl Cluster {
+    pub fn new(identity: NodeIdentity, coordinators: &[String]) -> anyhow::Result<Self> {
+        let coordinators = coordinators.iter().map(|address| Ok(ClusterClient::new(channel(&identity, address)?)));
+        Ok(Cluster { coordinators: coordinators.collect::<anyhow::Result<_>>()?, identity, workers: Mutex::default() })
+    }
+
+    /// Waits for as long as the coordinators have no quorum.
+    pub async fn register(&self, config: &Config) -> anyhow::Result<Registration> {
+        let request =
+            RegisterRequest { group: config.group, name: config.name.clone(), address: config.listen.to_string() };
+        for (attempt, coordinator) in self.coordinators.iter().cycle().enumerate() {
+            match coordinator.clone().register(request.clone()).await {
+                Ok(registration) => return Ok(registration.into_inner()),
+                Err(status) if status.code() == Code::FailedPrecondition => bail!("{}", status.message()),
+                Err(status) if attempt % 100 == 20 => tracing::warn!(cause = status.message(), "cannot register yet"),
+                Err(_) => {}
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+        bail!("no coordinator was given")
+    }
+
+    /// Every group's worker, as the quickest coordinator knows them.
+    pub async fn workers(&self) -> anyhow::Result<BTreeMap<GroupId, WorkerClient<Channel>>> {
+        let calls = self.coordinators.iter().cloned();
+        let calls = calls.map(|mut coordinator| Box::pin(async move { coordinator.groups(GroupsRequest {}).await }));
+        let (reply, _) = futures::future::select_ok(calls).await.context("no coordinator answers")?;
+        reply.into_inner().addresses.into_iter().map(|(group, at)| Ok((GroupId(group), self.worker_at(at)?))).collect()
+    }
+
+    fn worker_at(&self, address: String) -> anyhow::Result<WorkerClient<Channel>> {
+        let mut workers = self.workers.lock();
+        if !workers.contains_key(&address) {
+            workers.insert(address.clone(), WorkerClient::new(channel(&self.identity, &address)?));
+        }
+        Ok(workers[&address].clone())
+    }
+}
+
+fn channel(identity: &NodeIdentity, address: &str) -> anyhow::Result<Channel> {
+    Ok(identity.endpoint(address)?.timeout(CALL_TIMEOUT).connect_lazy())
+}

@@ -1,0 +1,81 @@
+//! The worker's gRPC service.
+
+use crate::{Worker, commit, tasks};
+use futures::StreamExt;
+use futures::stream::Map;
+use howdah_proto::tasks::worker_server::{self, WorkerServer};
+use howdah_proto::tasks::{
+    self as proto, Empty, Event, Health, Name, PreparedName, PreparedNames, Resolution, RoleReply, Wait, Waits,
+};
+use std::sync::Arc;
+use tokio_postgres::Row;
+use tokio_postgres::types::{ToSql, Type};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+pub struct Service(Arc<Worker>);
+
+pub fn new(worker: Arc<Worker>) -> WorkerServer<Service> {
+    // PostgreSQL's own limit on a row or a statement is the one that holds.
+    WorkerServer::new(Service(worker)).max_decoding_message_size(usize::MAX)
+}
+
+fn unavailable(error: impl Into<anyhow::Error>) -> Status {
+    Status::unavailable(format!("{:#}", error.into()))
+}
+
+impl Service {
+    async fn query(&self, sql: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Row>, Status> {
+        let client = self.0.admin.connect_anywhere().await.map_err(unavailable)?;
+        client.query_typed(sql, parameters).await.map_err(unavailable)
+    }
+}
+
+#[tonic::async_trait]
+impl worker_server::Worker for Service {
+    type TasksStream = Map<UnboundedReceiverStream<Event>, fn(Event) -> Result<Event, Status>>;
+
+    async fn tasks(&self, request: Request<Streaming<proto::Request>>) -> Result<Response<Self::TasksStream>, Status> {
+        let (events, outgoing) = tokio::sync::mpsc::unbounded_channel();
+        tokio::spawn(tasks::serve(self.0.clone(), request.into_inner(), events));
+        Ok(Response::new(UnboundedReceiverStream::new(outgoing).map(Ok)))
+    }
+
+    async fn resolve(&self, request: Request<PreparedName>) -> Result<Response<Resolution>, Status> {
+        let name = request.get_ref().name.parse().map_err(|error| Status::invalid_argument(format!("{error}")))?;
+        commit::resolve(&self.0, &name).await.map(Response::new).map_err(unavailable)
+    }
+
+    async fn list_prepared(&self, _: Request<Empty>) -> Result<Response<PreparedNames>, Status> {
+        Ok(Response::new(PreparedNames { names: commit::list_prepared(&self.0).await.map_err(unavailable)? }))
+    }
+
+    async fn list_waits(&self, _: Request<Empty>) -> Result<Response<Waits>, Status> {
+        let query = "SELECT coalesce(leader_pid, pid), unnest(pg_blocking_pids(pid)) \
+            FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
+        let owner = |row: &Row, column| self.0.pool.owner_of(row.get(column));
+        let wait = |row| Some(Wait { waiter: Some(owner(row, 0)?), holder: Some(owner(row, 1)?) });
+        Ok(Response::new(Waits { waits: self.query(query, &[]).await?.iter().filter_map(wait).collect() }))
+    }
+
+    async fn disconnect(&self, request: Request<Name>) -> Result<Response<Empty>, Status> {
+        self.0.pool.disconnect(&request.get_ref().name);
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn get_role(&self, request: Request<Name>) -> Result<Response<RoleReply>, Status> {
+        let query = "SELECT CASE WHEN rolvaliduntil IS NULL OR rolvaliduntil > now() THEN rolpassword END, rolsuper \
+            FROM pg_authid WHERE rolname = $1::name";
+        let rows = self.query(query, &[(&request.get_ref().name, Type::TEXT)]).await?;
+        let role = rows.first().map(|row| RoleReply { exists: true, verifier: row.get(0), is_superuser: row.get(1) });
+        Ok(Response::new(role.unwrap_or_default()))
+    }
+
+    async fn inspect(&self, _: Request<Empty>) -> Result<Response<Health>, Status> {
+        if !self.0.recovered.initialized() {
+            return Err(Status::unavailable("it is finishing the transactions that were prepared before it started"));
+        }
+        let rows = self.query("SELECT current_setting('server_version')", &[]).await?;
+        Ok(Response::new(Health { postgres_version: rows.iter().map(|row| row.get::<_, &str>(0)).collect() }))
+    }
+}
