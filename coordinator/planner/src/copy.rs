@@ -1,8 +1,8 @@
 //! Plans `COPY` of a table.
 
 use crate::expand::defaults::{self, Dependencies};
-use crate::locality::pins::HASH_FUNCTION;
 use crate::facts::{Name, Relation, Request};
+use crate::locality::pins::HASH_FUNCTION;
 use crate::{Context, PlanError, Statement, identifier, refuse, syntax::tree};
 use howdah_common::catalog::Distribution;
 use howdah_common::error::{SqlError, SqlState};

@@ -85,8 +85,6 @@ pub(crate) struct Relation {
     pub columns: Vec<Column>,
     /// The numbers of the columns on which all others depend.
     pub primary_key: Vec<i16>,
-    /// Some rows that it shows are another table's.
-    pub has_children: bool,
     pub has_rules: bool,
     pub references_itself: bool,
     /// The caller may insert into every column.

@@ -4,17 +4,17 @@
 //! (`expand`). `locality` then finds the shards that it needs, and the first of the `rungs` that can do it right plans it.
 
 mod analysis;
-mod expand;
-mod hiding;
-mod locality;
-mod rewrite;
-mod rungs;
 mod copy;
 mod display;
+mod expand;
 mod facts;
 pub mod hash;
+mod hiding;
 pub mod lift;
+mod locality;
 pub mod plan;
+mod rewrite;
+mod rungs;
 mod syntax;
 
 pub use copy::{CopyDefault, CopyIn, CopyKey, CopyPlan, plan_copy};
@@ -89,7 +89,9 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Plan, PlanError>
 fn reparse(text: &str) -> Result<Statement, PlanError> {
     Statement::parse_one(text).or_else(|error| match error {
         ParseError::TooComplex => Err(too_complex()),
-        ParseError::Syntax(cause) => refuse(format!("cannot rewrite this statement: {cause}"), "Write it in a simpler form."),
+        ParseError::Syntax(cause) => {
+            refuse(format!("cannot rewrite this statement: {cause}"), "Write it in a simpler form.")
+        }
     })
 }
 

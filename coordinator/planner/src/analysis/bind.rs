@@ -137,9 +137,9 @@ impl<'a> Binder<'a> {
     fn values(&mut self, select: &'a SelectStmt) {
         let mut width = Some(0);
         for row in tree::rows(select) {
-            width = nodes(row).map(|item| self.list_item(item).map(|outputs| outputs.len())).fold(Some(0), |sum, more| {
-                Some(sum? + more?)
-            });
+            // Every item is bound, also after one whose width is unknown.
+            let items: Vec<_> = nodes(row).map(|item| self.list_item(item)).collect();
+            width = items.into_iter().map(|outputs| Some(outputs?.len())).sum();
         }
         let output = |index| Output { name: labels::values_column(index), node: None, var: None };
         self.current().outputs = (0..width.unwrap_or(0)).map(output).collect();
@@ -163,7 +163,8 @@ impl<'a> Binder<'a> {
             let mut outputs = self.list_item(node);
             if let Some([output @ Output { node: Some(_), .. }]) = outputs.as_deref_mut() {
                 let query = &self.query;
-                let first_output = |subquery: &NodeEnum| Some(query.levels[query.level_of(subquery)?].outputs.first()?.name);
+                let first_output =
+                    |subquery: &NodeEnum| Some(query.levels[query.level_of(subquery)?].outputs.first()?.name);
                 if !target.name.is_empty() {
                     output.name = &target.name;
                 } else if let Some((name, giver)) = labels::implied(node, &first_output) {
@@ -182,7 +183,9 @@ impl<'a> Binder<'a> {
     fn group_by(&mut self, list: &'a [Node]) {
         for node in nodes(list) {
             match node {
-                NodeEnum::RowExpr(row) if row.row_format() == CoercionForm::CoerceImplicitCast => self.group_by(&row.args),
+                NodeEnum::RowExpr(row) if row.row_format() == CoercionForm::CoerceImplicitCast => {
+                    self.group_by(&row.args)
+                }
                 NodeEnum::GroupingSet(set) => {
                     // `group` keeps only what every set has.
                     let common = self.current().group.len();

@@ -44,24 +44,64 @@ impl Traits {
 
 /// Built-in functions that answer from the catalogs, the session or the server, by the start or the end of their names.
 const HOME_PREFIXES: &[&str] = &[
-    "pg_", "_pg_", "has_", "to_reg", "reg", "txid_", "lo_", "acl", "inet_client_", "inet_server_", "brin_", "gin_",
-    "binary_upgrade_", "currtid",
+    "pg_",
+    "_pg_",
+    "has_",
+    "to_reg",
+    "reg",
+    "txid_",
+    "lo_",
+    "acl",
+    "inet_client_",
+    "inet_server_",
+    "brin_",
+    "gin_",
+    "binary_upgrade_",
+    "currtid",
 ];
 const HOME_SUFFIXES: &[&str] = &["_description", "_to_xml", "_to_xmlschema", "_to_xml_and_xmlschema"];
 const HOME_NAMES: &[&str] = &[
-    "current_query", "current_schema", "current_schemas", "format_type", "loread", "lowrite", "makeaclitem", "mxid_age",
-    "oidvectortypes", "row_security_active", "set_config", "setseed", "ts_rewrite", "ts_stat",
+    "current_query",
+    "current_schema",
+    "current_schemas",
+    "format_type",
+    "loread",
+    "lowrite",
+    "makeaclitem",
+    "mxid_age",
+    "oidvectortypes",
+    "row_security_active",
+    "set_config",
+    "setseed",
+    "ts_rewrite",
+    "ts_stat",
 ];
 /// The exceptions to those.
 const PORTABLE_PREFIXES: &[&str] = &[
-    "regexp_", "regr_", "pg_sleep", "pg_typeof", "pg_column_size", "pg_size_", "pg_collation_for", "pg_input_",
-    "pg_client_encoding", "pg_lsn",
+    "regexp_",
+    "regr_",
+    "pg_sleep",
+    "pg_typeof",
+    "pg_column_size",
+    "pg_size_",
+    "pg_collation_for",
+    "pg_input_",
+    "pg_client_encoding",
+    "pg_lsn",
 ];
 const SEQUENCE_FUNCTIONS: &[&str] = &["nextval", "setval", "currval", "lastval"];
 const ADMINISTRATIVE_FUNCTIONS: &[&str] = &["create_distributed_table", "create_reference_table"];
 /// Their values are object ids, which differ between groups. Text search names are looked up alike everywhere.
 const HOME_TYPES: &[&str] = &[
-    "regclass", "regcollation", "regnamespace", "regoper", "regoperator", "regproc", "regprocedure", "regrole", "regtype",
+    "regclass",
+    "regcollation",
+    "regnamespace",
+    "regoper",
+    "regoperator",
+    "regproc",
+    "regprocedure",
+    "regrole",
+    "regtype",
 ];
 
 fn is_home_only(name: &str) -> bool {
@@ -186,7 +226,8 @@ pub fn traits_within(node: &NodeEnum, facts: &Facts) -> Traits {
 /// Adds what one node does besides giving a value.
 pub fn add_effects(node: &NodeEnum, facts: &Facts, effects: &mut Effects) {
     if let Some(text) = tree::string_constant(node) {
-        let is_relative = |word: &str| ["now", "today", "tomorrow", "yesterday"].iter().any(|it| word.eq_ignore_ascii_case(it));
+        let is_relative =
+            |word: &str| ["now", "today", "tomorrow", "yesterday"].iter().any(|it| word.eq_ignore_ascii_case(it));
         effects.parse_time_literals |= text.split(|letter: char| !letter.is_ascii_alphabetic()).any(is_relative);
     }
     effects.opaque |= matches!(node, NodeEnum::TypeCast(_)) && traits(node, facts).prefers_home;

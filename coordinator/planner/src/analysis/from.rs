@@ -54,7 +54,10 @@ impl<'a> Binder<'a> {
     fn add_named(&mut self, named: &'a RangeVar, sample: Option<&'a RangeTableSample>) {
         let visible = self.frames.iter().rev().flat_map(|frame| &frame.ctes).copied();
         let mut ctes = visible.filter(|&cte| named.schemaname.is_empty() && self.query.ctes[cte].name == named.relname);
-        let Some(index) = ctes.next() else { return _ = self.add_table(named, sample, false) };
+        let Some(index) = ctes.next() else {
+            self.add_table(named, sample, false);
+            return;
+        };
         let cte = &self.query.ctes[index];
         let (mut columns, open) = cte.body.map_or((Vec::new(), true), |body| self.columns_of(body));
         rename(&mut columns, &cte.aliases);
@@ -93,14 +96,21 @@ impl<'a> Binder<'a> {
         self.add_item(Source::Table(table), &node.relname, &node.alias, (columns, false))
     }
 
-    pub fn add_item(&mut self, source: Source<'a>, name: &'a str, alias: &'a Option<Alias>, columns: Columns<'a>) -> ItemId {
+    pub fn add_item(
+        &mut self,
+        source: Source<'a>,
+        name: &'a str,
+        alias: &'a Option<Alias>,
+        columns: Columns<'a>,
+    ) -> ItemId {
         let (mut columns, open) = columns;
         let item = self.query.items.len();
         alias.iter().for_each(|alias| rename(&mut columns, &strings(&alias.colnames)));
         let alias = alias.as_ref().map_or(name, |alias| &alias.aliasname);
         let field = |(column, &name)| Field { name, meaning: Meaning::Column(Var { item, column }) };
         let fields = columns.iter().enumerate().map(field).collect();
-        let entry = Entry { name: Some(alias), item: Some(item), covers: item..item + 1, fields, open, unqualified: true };
+        let entry =
+            Entry { name: Some(alias), item: Some(item), covers: item..item + 1, fields, open, unqualified: true };
         self.frame().entries.push(entry);
         self.query.items.push(Item {
             level: self.level(),
@@ -161,9 +171,11 @@ impl<'a> Binder<'a> {
         let context = self.query.context;
         let type_id = match node {
             NodeEnum::AArrayExpr(array) => return nodes(&array.elements).any(|it| tree::constant(it).is_some()),
-            NodeEnum::TypeCast(cast) => {
-                cast.type_name.as_ref().and_then(|name| context.facts.types.get(&calls::type_name(name))).map(|it| it.id)
-            }
+            NodeEnum::TypeCast(cast) => cast
+                .type_name
+                .as_ref()
+                .and_then(|name| context.facts.types.get(&calls::type_name(name)))
+                .map(|it| it.id),
             NodeEnum::ParamRef(parameter) => context.parameter_type(parameter),
             _ => self.query.var(node).and_then(|var| self.query.origin(var)).map(|column| column.base_type),
         };
@@ -178,7 +190,8 @@ impl<'a> Binder<'a> {
 
     fn add_join(&mut self, join: &'a JoinExpr) {
         let first_entry = self.frame().entries.len();
-        let (Some((left, left_items)), Some((right, right_items))) = (self.add_side(&join.larg), self.add_side(&join.rarg))
+        let (Some((left, left_items)), Some((right, right_items))) =
+            (self.add_side(&join.larg), self.add_side(&join.rarg))
         else {
             return;
         };
@@ -220,13 +233,25 @@ impl<'a> Binder<'a> {
         let name = join.alias.as_ref().map(|alias| &*alias.aliasname);
         let entry = Entry { name, item: None, covers, fields, open, unqualified: true };
         if let Some(alias) = &join.join_using_alias {
-            sides.push(Entry { name: Some(&alias.aliasname), fields: merged, open: false, unqualified: false, ..entry.clone() });
+            sides.push(Entry {
+                name: Some(&alias.aliasname),
+                fields: merged,
+                open: false,
+                unqualified: false,
+                ..entry.clone()
+            });
         }
         self.frame().entries.extend(sides.into_iter().chain([entry]));
     }
 
     /// The columns of `USING` or of a natural join.
-    fn merge_columns(&mut self, join: &'a JoinExpr, left: &Entry<'a>, right: &Entry<'a>, filters: &Range<ItemId>) -> Vec<Field<'a>> {
+    fn merge_columns(
+        &mut self,
+        join: &'a JoinExpr,
+        left: &Entry<'a>,
+        right: &Entry<'a>,
+        filters: &Range<ItemId>,
+    ) -> Vec<Field<'a>> {
         let common = left.fields.iter().map(|field| field.name).filter(|name| right.field(name).is_some());
         let names = if join.is_natural { common.collect() } else { strings(&join.using_clause) };
         let merge = |name| {

@@ -59,7 +59,9 @@ fn firm<'a>(
         NodeEnum::GroupingFunc(_) => "grouping",
         NodeEnum::XmlSerialize(_) => "xmlserialize",
         NodeEnum::XmlExpr(xml) => keyword(&xml.op().as_str_name()["IS_".len()..])?,
-        NodeEnum::SqlvalueFunction(value) => keyword(value.op().as_str_name()["SVFOP_".len()..].trim_end_matches("_N"))?,
+        NodeEnum::SqlvalueFunction(value) => {
+            keyword(value.op().as_str_name()["SVFOP_".len()..].trim_end_matches("_N"))?
+        }
         NodeEnum::JsonFuncExpr(json) => keyword(json.op().as_str_name().trim_end_matches("_OP"))?,
         NodeEnum::JsonParseExpr(_) => "json",
         NodeEnum::JsonScalarExpr(_) => "json_scalar",
@@ -82,6 +84,7 @@ fn keyword(spelled: &str) -> Option<&'static str> {
 
 /// `column1`, `column2` and so on, for as many columns as a row can have.
 pub fn values_column(index: usize) -> &'static str {
-    static NAMES: LazyLock<Vec<String>> = LazyLock::new(|| (1..=1664).map(|number| format!("column{number}")).collect());
+    static NAMES: LazyLock<Vec<String>> =
+        LazyLock::new(|| (1..=1664).map(|number| format!("column{number}")).collect());
     NAMES.get(index).map_or("?column?", String::as_str)
 }

@@ -155,7 +155,10 @@ pub enum Placement {
     Home,
     Reference,
     /// `key` is a position among the relation's columns.
-    Hash { colocation: ColocationId, key: usize },
+    Hash {
+        colocation: ColocationId,
+        key: usize,
+    },
 }
 
 pub struct Cte<'a> {

@@ -82,7 +82,9 @@ impl<'a> Binder<'a> {
     }
 
     fn insert(&mut self, insert: &'a InsertStmt, write: &mut Write<'a>) {
-        tree::targets(&insert.cols).flat_map(|it| nodes(&it.indirection)).for_each(|subscript| self.expression(subscript));
+        tree::targets(&insert.cols)
+            .flat_map(|it| nodes(&it.indirection))
+            .for_each(|subscript| self.expression(subscript));
         let Some(conflict) = &insert.on_conflict_clause else { return };
         if let Some(arbiter) = &conflict.infer {
             nodes(&arbiter.index_elems).chain(child(&arbiter.where_clause)).for_each(|node| self.expression(node));
@@ -105,7 +107,8 @@ impl<'a> Binder<'a> {
         // A side whose unmatched rows are acted on is not filtered by the join.
         let has = |kind| merge_clauses(merge).any(|clause| clause.match_kind() == kind);
         let first = write.target + usize::from(has(MergeMatchKind::MergeWhenNotMatchedBySource));
-        let end = if has(MergeMatchKind::MergeWhenNotMatchedByTarget) { write.target + 1 } else { write.merge_source.end };
+        let end =
+            if has(MergeMatchKind::MergeWhenNotMatchedByTarget) { write.target + 1 } else { write.merge_source.end };
         self.frame().entries = both.clone();
         self.conditions(child(&merge.join_condition), first..end);
 

@@ -150,9 +150,11 @@ impl<'a> Speller<'_, 'a, '_> {
     fn merge(&mut self, merge: &'a MergeStmt) {
         let tokens = &self.query.statement.tokens;
         let name = self.query.statement.relation_name(self.table.node);
-        let is_action = |&index: &usize| tokens.kind(index) == Token::Insert && tokens.kind_before(index) == Token::Then;
+        let is_action =
+            |&index: &usize| tokens.kind(index) == Token::Insert && tokens.kind_before(index) == Token::Then;
         let keywords = tokens.outermost(name.start..tokens.len()).filter(is_action);
-        for (clause, keyword) in merge_clauses(merge).filter(|it| it.command_type() == CmdType::CmdInsert).zip(keywords) {
+        for (clause, keyword) in merge_clauses(merge).filter(|it| it.command_type() == CmdType::CmdInsert).zip(keywords)
+        {
             let list = keyword + 1..if clause.target_list.is_empty() { keyword + 1 } else { tokens.after(keyword + 1) };
             let given = insert::columns(self.table, &clause.target_list, Some(clause.values.len())).unwrap_or_default();
             let added = self.omitted(&clause.target_list, &given);

@@ -11,7 +11,11 @@ use crate::syntax::splice::Edits;
 use crate::{PlanError, Statement};
 
 /// Makes the changes of the first pass that has any. None once no pass has.
-pub fn step(query: &Query, supplies: &Supplies, parameter_types: &mut Vec<u32>) -> Result<Option<Statement>, PlanError> {
+pub fn step(
+    query: &Query,
+    supplies: &Supplies,
+    parameter_types: &mut Vec<u32>,
+) -> Result<Option<Statement>, PlanError> {
     let mut edits = Edits::new(query.statement);
     views::inline(query, &mut edits)?;
     if edits.is_empty() {

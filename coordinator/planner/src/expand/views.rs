@@ -13,7 +13,8 @@ pub fn inline(query: &Query, edits: &mut Edits) -> Result<(), PlanError> {
         let (name, Some(view)) = (&table.relation.name, &table.relation.view) else { continue };
         let mut below = view.reads.iter().filter_map(|id| query.context.database.tables.get(id));
         if (table.is_target || table.is_locked) && below.clone().next().is_some() {
-            let what = format!("view \"{name}\" reads a distributed or reference table, so it cannot be written or locked");
+            let what =
+                format!("view \"{name}\" reads a distributed or reference table, so it cannot be written or locked");
             return refuse(what, "Name the table itself.");
         }
         if below.all(|distribution| *distribution == Distribution::Reference) {

@@ -54,7 +54,8 @@ pub fn is_unstable(query: &Query, driver: &Driver, level: LevelId) -> bool {
     let picks_rows = own.is_limited() || !own.distinct_on.is_empty() || !own.windows.is_empty();
     let is_per_row = driver.path.contains(&level) || query.is_correlated(level);
     let has_random_sample = || {
-        let mut tables = query.tables().filter(|&(item, _)| query.items[item].level == level && item != driver.table.key.item);
+        let mut tables =
+            query.tables().filter(|&(item, _)| query.items[item].level == level && item != driver.table.key.item);
         tables.any(|(item, table)| table.sample.is_some() && query.as_sharded(item).is_none())
     };
     own.has_volatile_source || has_random_sample() || !is_per_row && (own.traits.volatile || picks_rows)

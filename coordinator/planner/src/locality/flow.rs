@@ -84,14 +84,16 @@ impl Flow {
 
     /// `a IN (SELECT b …)` acts as a join on `a = b`.
     fn add_membership(&mut self, query: &Query, condition: &Condition, link: &SubLink) -> Option<()> {
-        let is_in = link.sub_link_type() == SubLinkType::AnySublink && matches!(tree::strings(&link.oper_name)[..], [] | ["="]);
+        let is_in =
+            link.sub_link_type() == SubLinkType::AnySublink && matches!(tree::strings(&link.oper_name)[..], [] | ["="]);
         let level = query.level_of(child(&link.subselect)?).filter(|_| is_in && has_standard_equality(query))?;
         let tested: Vec<_> = match child(&link.testexpr)? {
             NodeEnum::RowExpr(row) if !has_star(&row.args) => nodes(&row.args).collect(),
             single => vec![single],
         };
         for (outer, output) in tested.into_iter().zip(&query.levels[level].outputs) {
-            let Some((outer, inner)) = query.var(outer).zip(output.var).filter(|&(a, b)| hash_alike(query, a, b)) else {
+            let Some((outer, inner)) = query.var(outer).zip(output.var).filter(|&(a, b)| hash_alike(query, a, b))
+            else {
                 continue;
             };
             if filters(query, condition, outer) {

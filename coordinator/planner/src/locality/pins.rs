@@ -53,7 +53,9 @@ impl Pin {
             key_type: key.base_type,
             values: self.values.iter().map(|(value, _)| value.clone()).collect(),
             may_be_cut: self.may_be_cut,
-            hashes: all.filter(|_| !is_constant).map(|all| sql!["SELECT CAST(pg_catalog.unnest(", all, ") AS integer)"]),
+            hashes: all
+                .filter(|_| !is_constant)
+                .map(|all| sql!["SELECT CAST(pg_catalog.unnest(", all, ") AS integer)"]),
         }
     }
 }
@@ -139,7 +141,9 @@ impl Pinner<'_, '_> {
         };
         match (comparison.kind(), right) {
             (AExprKind::AexprOp, _) => Some(equal(left, right)),
-            (AExprKind::AexprIn, NodeEnum::List(list)) => Some(any_of(nodes(&list.items).map(|item| equal(left, item)))),
+            (AExprKind::AexprIn, NodeEnum::List(list)) => {
+                Some(any_of(nodes(&list.items).map(|item| equal(left, item))))
+            }
             (AExprKind::AexprOpAny, _) => {
                 column(left).and_then(|(var, column)| Some(vec![(var, self.elements(right, column)?)]))
             }
@@ -149,7 +153,8 @@ impl Pinner<'_, '_> {
 
     /// The type that a cast without a modifier names. For an array it is the element's.
     fn cast_type(self, cast: &TypeCast, to_array: bool) -> Option<u32> {
-        let name = cast.type_name.as_ref().filter(|it| it.typmods.is_empty() && it.array_bounds.is_empty() != to_array)?;
+        let name =
+            cast.type_name.as_ref().filter(|it| it.typmods.is_empty() && it.array_bounds.is_empty() != to_array)?;
         Some(self.query.context.facts.types.get(&calls::type_name(name))?.id)
     }
 
@@ -172,7 +177,9 @@ impl Pinner<'_, '_> {
             (_, Some(Val::Ival(number))) => literal(&number.ival.to_string(), oid::INT8),
             (_, Some(Val::Fval(number))) => literal(&number.fval, oid::INT8),
             (_, Some(Val::Sval(text))) => literal(&text.sval, 0),
-            (NodeEnum::ParamRef(parameter), _) if self.query.context.parameter_type(parameter).map(family) == Some(of) => {
+            (NodeEnum::ParamRef(parameter), _)
+                if self.query.context.parameter_type(parameter).map(family) == Some(of) =>
+            {
                 let index = parameter.number as usize - 1;
                 Some(Pin::one(KeyValue::Parameter(index), hash_as(Part::Parameter(index), sql_type)))
             }
@@ -183,7 +190,8 @@ impl Pinner<'_, '_> {
     /// An expression that any group can evaluate beforehand.
     fn independent(self, node: &NodeEnum) -> Option<Sql> {
         use NodeEnum::{CollateClause, ColumnRef, SetToDefault, SubLink};
-        let depends = tree::contains(node, |it| matches!(it, ColumnRef(_) | SubLink(_) | CollateClause(_) | SetToDefault(_)));
+        let depends =
+            tree::contains(node, |it| matches!(it, ColumnRef(_) | SubLink(_) | CollateClause(_) | SetToDefault(_)));
         let is_independent = !depends && self.query.traits_of(node).is_repeatable();
         Some(self.edits.render(is_independent.then(|| self.query.statement.expression(node))??))
     }
@@ -206,7 +214,8 @@ impl Pinner<'_, '_> {
         // Only PostgreSQL knows the expression's type, and one of another family says nothing about the shard.
         let value = self.independent(node)?;
         let type_id = sql!["CAST(pg_catalog.pg_typeof(", value.clone(), ") AS pg_catalog.oid)"];
-        let text = sql!["CASE WHEN ", type_id, " = ANY ('{", members, "}') THEN CAST(", value, " AS pg_catalog.text) END"];
+        let text =
+            sql!["CASE WHEN ", type_id, " = ANY ('{", members, "}') THEN CAST(", value, " AS pg_catalog.text) END"];
         Some(Pin::one(KeyValue::Computed, sql![HASH_FUNCTION, "(CAST(", text, " AS ", sql_type, "))"]))
     }
 
@@ -239,7 +248,8 @@ impl Pinner<'_, '_> {
     pub fn stored(self, node: &NodeEnum, key: &Column) -> Option<Pin> {
         let may_be_cut = key.modifier >= 0 && key.base_type == oid::VARCHAR;
         let ends_in_space = |node: &NodeEnum| tree::string_constant(node).is_some_and(|text| text.ends_with(' '));
-        let is_kept = key.modifier < 0 || key.base_type == oid::BPCHAR || may_be_cut && !tree::contains(node, ends_in_space);
+        let is_kept =
+            key.modifier < 0 || key.base_type == oid::BPCHAR || may_be_cut && !tree::contains(node, ends_in_space);
         match self.plain(node, key, &key.full_type).filter(|_| is_kept) {
             Some(pin) => Some(Pin { may_be_cut, ..pin }),
             None => Some(Pin::one(KeyValue::Computed, stored_hash(self.independent(node)?, key))),

@@ -55,7 +55,10 @@ pub fn supply(query: &Query, supplies: &Supplies, edits: &mut Edits) {
     tree::walk(&statement.node, &mut |node| {
         let read = reading(node, facts).filter(|(time, _)| is_distributed || *time == Supplied::TransactionTime);
         if let (Some((supplied, cast)), Some(span), Some(location)) = (read, span_of(node), tree::location(node)) {
-            edits.replace(span, cast.map_or_else(|| time(supplied), |it| sql!["CAST(", time(supplied), " AS ", it, ")"]));
+            edits.replace(
+                span,
+                cast.map_or_else(|| time(supplied), |it| sql!["CAST(", time(supplied), " AS ", it, ")"]),
+            );
             keep_label(query, location, edits);
         }
         match node {
@@ -63,7 +66,8 @@ pub fn supply(query: &Query, supplies: &Supplies, edits: &mut Edits) {
             NodeEnum::TypeCast(cast) if is_distributed && cast.location >= 0 => {
                 let to = cast.type_name.as_ref().and_then(|name| facts.types.get(&calls::type_name(name)));
                 let is_time = to.is_some_and(|to| [oid::TIMESTAMP, oid::TIMESTAMPTZ, oid::DATE].contains(&to.id));
-                let says_now = |it: &&NodeEnum| tree::string_constant(it).is_some_and(|it| it.eq_ignore_ascii_case("now"));
+                let says_now =
+                    |it: &&NodeEnum| tree::string_constant(it).is_some_and(|it| it.eq_ignore_ascii_case("now"));
                 if let Some(span) = child(&cast.arg).filter(says_now).filter(|_| is_time).and_then(span_of) {
                     edits.replace(span, time(Supplied::TransactionTime));
                     keep_label(query, cast.location, edits);
@@ -75,7 +79,9 @@ pub fn supply(query: &Query, supplies: &Supplies, edits: &mut Edits) {
                     NodeEnum::List(pair) => nodes(&pair.items).next().filter(|call| reading(call, facts).is_some()),
                     _ => None,
                 });
-                if let Some((span, (name, _))) = call.and_then(|call| span_of(call).zip(labels::implied(call, &|_| None))) {
+                if let Some((span, (name, _))) =
+                    call.and_then(|call| span_of(call).zip(labels::implied(call, &|_| None)))
+                {
                     edits.label(&span, name);
                 }
             }

@@ -90,7 +90,12 @@ pub fn filter_catalog(query: &Query, item: ItemId, filter: &str, edits: &mut Edi
 }
 
 /// A subquery has no primary key, so the columns that depended on a grouped one must be grouped themselves.
-pub fn restate_dependent_columns(query: &Query, item: ItemId, table: Table, edits: &mut Edits) -> Result<(), PlanError> {
+pub fn restate_dependent_columns(
+    query: &Query,
+    item: ItemId,
+    table: Table,
+    edits: &mut Edits,
+) -> Result<(), PlanError> {
     let (own, relation) = (&query.items[item], table.relation);
     let level = &query.levels[own.level];
     let is_grouped = |column| level.group.iter().any(|term| term.var == Some(Var { item, column }));

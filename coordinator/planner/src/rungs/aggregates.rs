@@ -17,7 +17,8 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
     let query = planner.query;
     let (top, clauses) = (&query.levels[TOP], Clauses::of(query.statement)?);
     let is_splittable = top.is_grouped() && !top.has_grouping_sets && !top.has_hidden_aggregate && !top.open;
-    let select = top.select.filter(|_| is_splittable && !query.effects.locks_rows && !pushdown::may_yield_records(query))?;
+    let select =
+        top.select.filter(|_| is_splittable && !query.effects.locks_rows && !pushdown::may_yield_records(query))?;
 
     let mut split = Split { planner, driver, edits: planner.edits.clone(), groups: Vec::new(), columns: Vec::new() };
     for term in &top.group {
@@ -42,7 +43,8 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
     if columns.is_empty() {
         return None;
     }
-    let group_by = |terms: Vec<String>| if terms.is_empty() { String::new() } else { format!(" GROUP BY {}", terms.join(", ")) };
+    let group_by =
+        |terms: Vec<String>| if terms.is_empty() { String::new() } else { format!(" GROUP BY {}", terms.join(", ")) };
     let positions = columns.iter().zip(1..).filter(|((_, is_grouped), _)| *is_grouped).map(|(_, at)| format!("{at}"));
     let with = planner.on_shards.render_clauses(0..clauses.select + 1);
     let partial = sql![
@@ -64,7 +66,12 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
         rest,
     ];
     let names = (1..=columns.len()).map(|number| format!("c{number}")).collect();
-    Some(run(Target::AnyGroup, combine, Access::Read, vec![inputs::whole(pushdown::on_shards(planner, driver, partial), names)]))
+    Some(run(
+        Target::AnyGroup,
+        combine,
+        Access::Read,
+        vec![inputs::whole(pushdown::on_shards(planner, driver, partial), names)],
+    ))
 }
 
 struct Split<'p, 'q, 'a> {
@@ -98,10 +105,14 @@ impl<'a> Split<'_, '_, 'a> {
         let query = self.planner.query;
         let statement = query.statement;
         let (span, replacement) = match (node, self.group_column(node)) {
-            (NodeEnum::ColumnRef(reference), column) => (statement.tokens.name(reference.location, reference.fields.len()), column?),
+            (NodeEnum::ColumnRef(reference), column) => {
+                (statement.tokens.name(reference.location, reference.fields.len()), column?)
+            }
             (_, Some(column)) => (statement.expression(node)?, column),
             (NodeEnum::SubLink(_) | NodeEnum::GroupingFunc(_), _) => return None,
-            (NodeEnum::FuncCall(call), _) if calls::traits(node, query.context.facts).aggregate => self.aggregate(call)?,
+            (NodeEnum::FuncCall(call), _) if calls::traits(node, query.context.facts).aggregate => {
+                self.aggregate(call)?
+            }
             _ => {
                 let mut outcome = Some(());
                 tree::each_child(node, &mut |operand| outcome = outcome.and_then(|()| self.rewrite(operand)));
@@ -114,7 +125,8 @@ impl<'a> Split<'_, '_, 'a> {
 
     fn group_column(&self, node: &NodeEnum) -> Option<String> {
         let query = self.planner.query;
-        let mut alike = self.groups.iter().filter(|(group, ..)| std::mem::discriminant(*group) == std::mem::discriminant(node));
+        let mut alike =
+            self.groups.iter().filter(|(group, ..)| std::mem::discriminant(*group) == std::mem::discriminant(node));
         let found = match query.meaning(node) {
             Some(meaning @ Meaning::Column(_)) => alike.find(|(group, ..)| query.meaning(group) == Some(meaning)),
             _ if matches!(node, NodeEnum::AConst(_)) => None,
@@ -128,7 +140,8 @@ impl<'a> Split<'_, '_, 'a> {
         let (query, on_shards) = (self.planner.query, &self.planner.on_shards);
         let name = calls::builtin(call, query.context.facts).filter(|_| call.agg_order.is_empty())?;
         let own = query.statement.call(call);
-        let span = own.start..if call.agg_filter.is_some() { query.statement.tokens.after(own.end + 1) } else { own.end };
+        let span =
+            own.start..if call.agg_filter.is_some() { query.statement.tokens.after(own.end + 1) } else { own.end };
         let argument = nodes(&call.args).next();
         let is_key = argument.is_some_and(|node| self.driver.key.is_some() && query.var(node) == self.driver.key);
         let combined = match name {
@@ -151,7 +164,8 @@ impl<'a> Split<'_, '_, 'a> {
                 let filter = sql![if filter.0.is_empty() { "" } else { " " }, filter];
                 // The product widens `real` as `avg` does, and changes nothing else.
                 let sum = sql!["pg_catalog.sum((", value.clone(), ") OPERATOR(pg_catalog.*) 1)", filter.clone()];
-                let (sum, count) = (self.column(sum, false), self.column(sql!["pg_catalog.count(", value, ")", filter], false));
+                let (sum, count) =
+                    (self.column(sum, false), self.column(sql!["pg_catalog.count(", value, ")", filter], false));
                 format!("(pg_catalog.sum({sum}) OPERATOR(pg_catalog./) pg_catalog.sum({count}))")
             }
             _ => return None,

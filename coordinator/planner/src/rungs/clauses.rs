@@ -18,12 +18,15 @@ pub struct Clauses {
 impl Clauses {
     /// None if the `SELECT` stands in parentheses or has no `FROM`.
     pub fn of(statement: &Statement) -> Option<Clauses> {
-        use Token::*;
+        use Token::{
+            As, Collation, Distinct, Fetch, For, From, GroupP, Having, Limit, Offset, Order, Select, Window, Within,
+        };
         let tokens = &statement.tokens;
         let find = |after: usize, kinds: &[Token]| {
             tokens.outermost(after..tokens.len()).find(|&index| {
                 // Keywords also occur as labels, in `IS DISTINCT FROM`, `WITHIN GROUP` and `COLLATION FOR`.
-                kinds.contains(&tokens.kind(index)) && !matches!(tokens.kind_before(index), As | Distinct | Within | Collation)
+                kinds.contains(&tokens.kind(index))
+                    && !matches!(tokens.kind_before(index), As | Distinct | Within | Collation)
             })
         };
         let select = find(0, &[Select])?;

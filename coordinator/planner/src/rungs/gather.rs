@@ -28,6 +28,7 @@ fn is_worth_moving(query: &Query, item: ItemId, table: Table) -> bool {
     let relation = table.relation;
     let is_users = table.placement == Placement::Reference || !crate::hiding::is_catalog(relation);
     let is_stored = matches!(relation.kind, RelationKind::Table | RelationKind::Partitioned) && !relation.temporary;
-    let is_special = |meaning| matches!(meaning, Meaning::System(owner, _) | Meaning::RowFunction(owner) if owner == item);
+    let is_special =
+        |meaning| matches!(meaning, Meaning::System(owner, _) | Meaning::RowFunction(owner) if owner == item);
     is_users && is_stored && !query.references.values().any(|reference| is_special(reference.meaning))
 }

@@ -11,6 +11,7 @@ pub fn plan(query: &Query, edits: &Edits) -> Step {
     let effects = &query.effects;
     let is_portable = !query.traits().wants_home() && !effects.opaque && !effects.locks_rows;
     let access = access(query);
-    let target = if reads_only_copies && is_portable && access == Access::Read { Target::AnyGroup } else { Target::Home };
+    let target =
+        if reads_only_copies && is_portable && access == Access::Read { Target::AnyGroup } else { Target::Home };
     run(target, edits.render_all(), access, Vec::new())
 }

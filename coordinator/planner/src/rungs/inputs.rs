@@ -45,7 +45,9 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
         }
         let (target, name) = match query.as_sharded(item) {
             Some(sharded) => (flow.target(sharded), relations::shard_name(table)),
-            None if table.placement == Placement::Reference => (Target::AnyGroup, table.relation.qualified_name().into()),
+            None if table.placement == Placement::Reference => {
+                (Target::AnyGroup, table.relation.qualified_name().into())
+            }
             None => (Target::Home, table.relation.qualified_name().into()),
         };
         let mut scan = sql!["SELECT ", list.join(", "), " FROM ", relations::scan(query, table, name, edits)];
@@ -70,7 +72,8 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
         let Some(span) = node.and_then(|node| query.statement.subquery(node)) else { return Ok(false) };
         let source = self.planner.subplan(query.statement.slice(span.clone()))?;
         let columns: Vec<_> = (1..=own.outputs.len()).map(|number| format!("c{number}")).collect();
-        let renamed = columns.iter().zip(&own.outputs).map(|(column, output)| format!("{column} AS {}", identifier(output.name)));
+        let renamed =
+            columns.iter().zip(&own.outputs).map(|(column, output)| format!("{column} AS {}", identifier(output.name)));
         let input = Part::Input(self.list.len());
         // A label inside the subquery would follow its replacement.
         self.edits.forget(span.clone());
@@ -83,7 +86,8 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
     fn filters(&self, item: ItemId, table: Table) -> Vec<Sql> {
         let query = self.planner.query;
         let own = &query.items[item];
-        let applicable = query.conditions.iter().enumerate().filter(|(_, it)| it.level == own.level && it.filters.contains(&item));
+        let applicable =
+            query.conditions.iter().enumerate().filter(|(_, it)| it.level == own.level && it.filters.contains(&item));
         let render = |(index, condition): (usize, &crate::analysis::Condition)| {
             let Test::Expression(node) = condition.test else { return None };
             let mut columns = Vec::new();
@@ -127,9 +131,13 @@ fn check_movable(query: &Query, item: ItemId, table: Table) -> Result<(), PlanEr
         let what = format!("system column {column} of \"{name}\" is not available in a query that moves its rows");
         return refuse(what, "Filter on one shard key value.");
     }
-    let mut arguments = table.sample.into_iter().flat_map(|sample| nodes(&sample.args).chain(child(&sample.repeatable)));
+    let mut arguments =
+        table.sample.into_iter().flat_map(|sample| nodes(&sample.args).chain(child(&sample.repeatable)));
     if arguments.any(|it| tree::contains(it, |node| matches!(node, NodeEnum::ColumnRef(_) | NodeEnum::SubLink(_)))) {
-        return refuse("the arguments of TABLESAMPLE on a distributed table must be constants", "Pass them as parameters.");
+        return refuse(
+            "the arguments of TABLESAMPLE on a distributed table must be constants",
+            "Pass them as parameters.",
+        );
     }
     Ok(())
 }

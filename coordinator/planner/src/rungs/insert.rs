@@ -134,8 +134,10 @@ fn shard_to_shard(planner: &Planner, insert: &Insert, target: Sharded, position:
     let key = source.outputs.get(position)?.var.filter(|&var| keeps_hash(query, var, target.key_column()));
     let is_divisible = !source.is_limited() && groups_by(query, level, key) && keeps_apart(query, level, key);
     let drivers = pushdown::drivers(planner, level);
-    let driver = drivers.iter().find(|it| key.is_some() && it.key == key && it.table.colocation == target.colocation)?;
-    is_divisible.then(|| run(planner.flow.target(driver.table), planner.on_shards.render_all(), access(query), Vec::new()))
+    let driver =
+        drivers.iter().find(|it| key.is_some() && it.key == key && it.table.colocation == target.colocation)?;
+    is_divisible
+        .then(|| run(planner.flow.target(driver.table), planner.on_shards.render_all(), access(query), Vec::new()))
 }
 
 /// A query that gives the rows to insert, and the position among the inserted columns of each of its own.
@@ -147,19 +149,28 @@ fn source_text(planner: &Planner, insert: &Insert) -> Result<(String, Vec<usize>
         let mut edits = Edits::new(statement);
         insert.type_literals(query, &mut edits);
         let source = edits.render(insert.source.clone());
-        let has_own_with = insert.level.and_then(|level| query.levels[level].select).is_some_and(|it| it.with_clause.is_some());
-        let text = if has_own_with && !with.is_empty() { format!("{with} SELECT * FROM ({source}) AS given") } else { format!("{with} {source}") };
+        let has_own_with =
+            insert.level.and_then(|level| query.levels[level].select).is_some_and(|it| it.with_clause.is_some());
+        let text = if has_own_with && !with.is_empty() {
+            format!("{with} SELECT * FROM ({source}) AS given")
+        } else {
+            format!("{with} {source}")
+        };
         return Ok((text, (0..columns.len()).collect()));
     };
     // A generated column can only have been given `DEFAULT`.
-    let kept: Vec<_> = (0..columns.len()).filter(|&position| columns[position].is_none_or(|it| !it.generated)).collect();
+    let kept: Vec<_> =
+        (0..columns.len()).filter(|&position| columns[position].is_none_or(|it| !it.generated)).collect();
     // The cast is the one that assignment would make. Length limits and domains are checked when the row is stored.
     let item = |row: &Row, position: usize| match (&row.items[position], columns[position]) {
-        ((NodeEnum::SetToDefault(_), _), Some(column)) => format!("CAST({} AS {})", defaults::text(column), column.plain_type),
+        ((NodeEnum::SetToDefault(_), _), Some(column)) => {
+            format!("CAST({} AS {})", defaults::text(column), column.plain_type)
+        }
         ((_, span), Some(column)) => format!("CAST({} AS {})", statement.slice(span.clone()), column.plain_type),
         ((_, span), None) => statement.slice(span.clone()).to_owned(),
     };
-    let lists: Vec<_> = rows.iter().map(|row| kept.iter().map(|&at| item(row, at)).collect::<Vec<_>>().join(", ")).collect();
+    let lists: Vec<_> =
+        rows.iter().map(|row| kept.iter().map(|&at| item(row, at)).collect::<Vec<_>>().join(", ")).collect();
     // Only a single row may call a set-returning function.
     let text = match &lists[..] {
         [only] => format!("{with} SELECT {only}"),
@@ -171,7 +182,9 @@ fn source_text(planner: &Planner, insert: &Insert) -> Result<(String, Vec<usize>
 /// Passes a read's rows through a query that works row by row.
 fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
     match step {
-        Step::Run(fragment @ Fragment { access: Access::Read, .. }) => Step::Run(Fragment { sql: project(fragment.sql), ..fragment }),
+        Step::Run(fragment @ Fragment { access: Access::Read, .. }) => {
+            Step::Run(Fragment { sql: project(fragment.sql), ..fragment })
+        }
         Step::IfOneShard { colocation, keys, sql, otherwise } => {
             let otherwise = Box::new(with_projection(*otherwise, project));
             Step::IfOneShard { colocation, keys, sql: project(sql), otherwise }

@@ -22,7 +22,8 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
     let mut columns = Columns { planner, hidden: Vec::new() };
     let distinct_on: Vec<_> = top.distinct_on.iter().map(|term| columns.name(term)).collect::<Option<_>>()?;
     let sorted = top.sort.iter().zip(nodes(&select.sort_clause));
-    let order: Vec<_> = sorted.map(|(term, sort)| Some(columns.name(term)? + &direction(sort)?)).collect::<Option<_>>()?;
+    let order: Vec<_> =
+        sorted.map(|(term, sort)| Some(columns.name(term)? + &direction(sort)?)).collect::<Option<_>>()?;
     let limit = Limit::of(planner, select)?;
 
     let width = top.outputs.len();
@@ -45,7 +46,16 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
         terms => format!("DISTINCT ON ({}) ", terms.join(", ")),
     };
     let order = if order.is_empty() { String::new() } else { format!(" ORDER BY {}", order.join(", ")) };
-    let merge = sql!["SELECT ", distinct, names[..width].join(", "), " FROM ", Part::Input(0), " AS merged", order, limit.sql()];
+    let merge = sql![
+        "SELECT ",
+        distinct,
+        names[..width].join(", "),
+        " FROM ",
+        Part::Input(0),
+        " AS merged",
+        order,
+        limit.sql()
+    ];
     let input = inputs::whole(pushdown::on_shards(planner, driver, shard), names);
     Some(run(Target::AnyGroup, merge, Access::Read, vec![input]))
 }
@@ -72,7 +82,8 @@ impl<'a> Columns<'_, '_, 'a> {
         let same_text = known.position(|known| known.is_some_and(|known| tree::outline(known) == outline));
         // A merged column of strings may not sort as the column whose value it has.
         let is_exact = |node| matches!(query.meaning(node), Some(crate::analysis::Meaning::Column(_)));
-        let same_column = || outputs.iter().position(|it| is_exact(node) && it.var == term.var && it.node.is_some_and(is_exact));
+        let same_column =
+            || outputs.iter().position(|it| is_exact(node) && it.var == term.var && it.node.is_some_and(is_exact));
         if let Some(position) = same_text.or_else(same_column) {
             return Some(column_name(position));
         }
@@ -112,7 +123,9 @@ impl Limit {
         let render = |field: &Option<Box<Node>>| match child(field) {
             None => Some(None),
             Some(node) if tree::is_null(node) => Some(Some("NULL".into())),
-            Some(node) if let Some(Val::Ival(number)) = tree::constant(node) => Some(Some(number.ival.to_string().into())),
+            Some(node) if let Some(Val::Ival(number)) = tree::constant(node) => {
+                Some(Some(number.ival.to_string().into()))
+            }
             Some(node) if tree::contains(node, |inner| matches!(inner, NodeEnum::SubLink(_))) => None,
             Some(node) if !planner.query.traits_of(node).is_repeatable() => None,
             Some(node) => Some(Some(planner.edits.render(planner.query.statement.expression(node)?))),

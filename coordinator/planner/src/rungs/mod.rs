@@ -78,9 +78,13 @@ fn access(query: &Query) -> Access {
 impl<'q, 'a> Planner<'q, 'a> {
     fn on_many_shards(&self) -> Result<Step, PlanError> {
         let query = self.query;
-        let is_sharded_ctid = |meaning| matches!(meaning, Meaning::System(item, "ctid") if query.as_sharded(item).is_some());
+        let is_sharded_ctid =
+            |meaning| matches!(meaning, Meaning::System(item, "ctid") if query.as_sharded(item).is_some());
         if query.references.values().any(|reference| is_sharded_ctid(reference.meaning)) {
-            return refuse("ctid is not unique across shards", "Use the primary key, or filter on one shard key value.");
+            return refuse(
+                "ctid is not unique across shards",
+                "Use the primary key, or filter on one shard key value.",
+            );
         }
         if !query.sharded().any(|sharded| sharded.table.is_target) {
             return pushdown::plan(self).map_or_else(|| gather::plan(self), Ok);
@@ -103,7 +107,10 @@ impl<'q, 'a> Planner<'q, 'a> {
                 return refuse("a distributed table with rules cannot be written", "Drop the rule.");
             }
             if tree::contains(&self.query.statement.node, |node| matches!(node, NodeEnum::CurrentOfExpr(_))) {
-                return refuse("WHERE CURRENT OF is not supported on a distributed table", "Filter on the primary key.");
+                return refuse(
+                    "WHERE CURRENT OF is not supported on a distributed table",
+                    "Filter on the primary key.",
+                );
             }
         }
         Ok(())

@@ -39,7 +39,11 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
     for level in TOP + 1..query.levels.len() {
         let inside = level..query.levels[level].end;
         let can_move = !moved[level] && query.is_closed(level) && !driver.path.iter().any(|it| inside.contains(it));
-        if can_move && troubled[inside.clone()].contains(&true) && !locks_rows(planner, level) && inputs.add_subquery(level)? {
+        if can_move
+            && troubled[inside.clone()].contains(&true)
+            && !locks_rows(planner, level)
+            && inputs.add_subquery(level)?
+        {
             moved[inside].fill(true);
         }
     }
@@ -58,12 +62,17 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
 /// Rows that a subquery locks must be the very rows that the write then finds.
 fn locks_rows(planner: &Planner, level: LevelId) -> bool {
     let query = planner.query;
-    query.tables().any(|(item, table)| table.is_locked && query.enclosing(query.items[item].level).any(|it| it == level))
+    query
+        .tables()
+        .any(|(item, table)| table.is_locked && query.enclosing(query.items[item].level).any(|it| it == level))
 }
 
 pub fn refuse_level<T>(planner: &Planner, level: LevelId) -> Result<T, PlanError> {
     if locks_rows(planner, level) {
-        refuse("a write to many shards cannot lock rows in a subquery with LIMIT", "Filter both on one shard key value.")
+        refuse(
+            "a write to many shards cannot lock rows in a subquery with LIMIT",
+            "Filter both on one shard key value.",
+        )
     } else if planner.query.levels[level].traits.needs_home {
         refuse(
             "a write to a distributed table cannot use sequences, system catalogs or session state for each row",
@@ -92,7 +101,11 @@ fn check_key_stays(planner: &Planner, write: &Write, target: Sharded) -> Result<
 }
 
 pub fn refuse_key_change<T>(target: Sharded) -> Result<T, PlanError> {
-    let what = format!("cannot change the shard key \"{}\" of table \"{}\"", target.key_column().name, target.table.relation.name);
+    let what = format!(
+        "cannot change the shard key \"{}\" of table \"{}\"",
+        target.key_column().name,
+        target.table.relation.name
+    );
     refuse(what, "Delete the rows and insert them with the new key, in one transaction.")
 }
 
@@ -107,9 +120,7 @@ fn driver<'a>(planner: &Planner<'_, 'a>, write: &Write, target: Sharded<'a>) -> 
         return None;
     }
     let drivers = query.sharded().filter_map(|table| Driver::of(query, &planner.flow, table, TOP));
-    let is_its_key = |driver: &Driver, value: &Stored| {
-        matches!(*value, Stored::Column(var) if driver.key == Some(var) && keeps_hash(query, var, target.key_column()))
-    };
+    let is_its_key = |driver: &Driver, value: &Stored| matches!(*value, Stored::Column(var) if driver.key == Some(var) && keeps_hash(query, var, target.key_column()));
     let mut sources = drivers.filter(|driver| write.merge_source.contains(&driver.item));
     sources.find(|driver| driver.covers(target) && inserted.iter().all(|value| is_its_key(driver, value)))
 }

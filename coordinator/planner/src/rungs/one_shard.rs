@@ -49,7 +49,8 @@ fn stored<'a>(query: &Query, node: &'a NodeEnum) -> Stored<'a> {
 /// What `SET` may change a table's key to. None if that is unknown.
 pub fn assigned_keys<'a>(query: &Query<'a>, write: &Write<'a>, target: Sharded) -> Option<Vec<Stored<'a>>> {
     // The conflicting row of an upsert has the proposed row's key, because every unique index includes the key.
-    let is_own = |var: Var| var.column == target.key.column && [Some(write.target), write.excluded].contains(&Some(var.item));
+    let is_own =
+        |var: Var| var.column == target.key.column && [Some(write.target), write.excluded].contains(&Some(var.item));
     let assigned = write.assignments.iter().filter(|(name, _)| *name == target.key_column().name);
     let mut values: Vec<_> = assigned.map(|(_, value)| Some(stored(query, (*value)?))).collect::<Option<_>>()?;
     values.retain(|value| !matches!(*value, Stored::Column(var) if is_own(var)));
@@ -79,7 +80,12 @@ pub fn inserted_keys<'a>(query: &Query<'a>, level: LevelId, target: Sharded<'a>)
     Some(vec![output.var.map(Stored::Column).or(output.node.map(Stored::Expression))?])
 }
 
-fn stored_keys<'a>(query: &Query<'a>, level: LevelId, write: &Write<'a>, target: Sharded<'a>) -> Option<Vec<Stored<'a>>> {
+fn stored_keys<'a>(
+    query: &Query<'a>,
+    level: LevelId,
+    write: &Write<'a>,
+    target: Sharded<'a>,
+) -> Option<Vec<Stored<'a>>> {
     Some([assigned_keys(query, write, target)?, inserted_keys(query, level, target)?].concat())
 }
 

@@ -186,7 +186,7 @@ BEGIN
     RETURN json_build_object(
         'id', c.oid::int8, 'namespace', c.relnamespace::int8, 'name', c.relname, 'kind', c.relkind,
         'schema', (SELECT nspname FROM pg_namespace WHERE oid = c.relnamespace),
-        'temporary', c.relpersistence = 't', 'has_children', c.relhassubclass,
+        'temporary', c.relpersistence = 't',
         'has_rules', c.relhasrules AND EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1'),
         'may_insert', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'INSERT'),
         'columns', howdah.column_facts(c.oid),
