@@ -15,6 +15,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     /// Run a whole cluster on this machine, and print its URL
     Up(up::Config),
+    /// Run a coordinator
+    Coordinator(howdah_coordinator::Config),
+    /// Run a worker and its PostgreSQL
+    Worker(howdah_worker::Config),
     /// Show the coordinators and workers of a running cluster
     Status(status::Arguments),
 }
@@ -22,8 +26,12 @@ enum Command {
 fn main() -> ExitCode {
     let command = Command::parse();
     howdah_common::telemetry::init();
+    // Tests name in FAILPOINTS the steps at which a daemon is to stop.
+    let _failpoints = fail::FailScenario::setup();
     let outcome = match command {
         Command::Up(config) => up::run(config),
+        Command::Coordinator(config) => howdah_coordinator::run(config),
+        Command::Worker(config) => howdah_worker::run(config),
         Command::Status(arguments) => block_on(status::run(arguments)),
     };
     match outcome {

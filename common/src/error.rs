@@ -104,6 +104,8 @@ impl SqlState {
     pub const SYSTEM_ERROR: Self = Self("58000");
     /// What a shell's guard raises, because `WHEN OTHERS` cannot catch it. Clients see `0A000`.
     pub const GUARD: Self = Self("P0004");
+    /// A worker's answer to a cut whose stamp it cannot accept. No client sees it.
+    pub const OFFER_DECLINED: Self = Self("HD003");
     pub const INTERNAL_ERROR: Self = Self("XX000");
 }
 

@@ -1,1 +1,72 @@
-//! The coordinator daemon: it plans statements, routes them to workers and passes rows on.
+//! The coordinator daemon: it plans clients' statements, sends their tasks to the workers and commits them.
+
+mod config;
+mod coordinator;
+mod copy;
+mod executor;
+mod frontend;
+mod link;
+pub mod protocol;
+mod registry;
+mod schema;
+mod schema_view;
+mod session;
+mod transaction;
+mod wire;
+
+pub use config::Config;
+
+use anyhow::Context;
+use coordinator::Coordinator;
+use howdah_catalog::{CatalogConfig, CatalogNode};
+use howdah_common::ids::CoordinatorId;
+use howdah_common::tls::NodeIdentity;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use tokio::net::TcpListener;
+use tokio::runtime::{Builder, Handle};
+use tonic::transport::server::TcpIncoming;
+
+/// Runs a coordinator until SIGTERM or SIGINT.
+pub fn run(config: Config) -> anyhow::Result<()> {
+    // Raft has a thread of its own, so busy sessions cannot cost the leader its heartbeats.
+    let raft = Builder::new_multi_thread().worker_threads(1).thread_name("raft").enable_all().build()?;
+    let outcome = howdah_common::daemon::run(config.threads, || serve(&config, raft.handle()));
+    raft.shutdown_background();
+    outcome
+}
+
+async fn serve(config: &Config, raft: &Handle) -> anyhow::Result<()> {
+    let stop = howdah_common::daemon::stop_signal()?;
+    let identity = NodeIdentity::load(&config.tls_dir)?;
+    let clients = listen(config.sql_listen).await?;
+    let catalog = CatalogConfig {
+        id: CoordinatorId(config.id),
+        peers: config.peers.iter().cloned().collect(),
+        directory: config.dir.clone(),
+        identity: identity.clone(),
+    };
+    let catalog = raft.spawn(CatalogNode::start(catalog)).await??;
+    let coordinator = Arc::new(Coordinator::new(config, identity, catalog.clone())?);
+    let daemons = raft.spawn(serve_daemons(coordinator.clone(), config.listen));
+    tokio::spawn(transaction::end_deadlocks(coordinator.clone()));
+    tokio::spawn(schema_view::settle_abandoned_changes(coordinator.clone()));
+    tracing::info!(id = config.id, clients = %config.sql_listen, daemons = %config.listen, "listening");
+    let outcome = tokio::select! {
+        outcome = frontend::serve(coordinator, clients) => outcome,
+        outcome = daemons => outcome?,
+        () = stop => Ok(()),
+    };
+    catalog.shutdown().await;
+    outcome
+}
+
+async fn serve_daemons(coordinator: Arc<Coordinator>, address: SocketAddr) -> anyhow::Result<()> {
+    let routes = coordinator.catalog.routes().add_service(registry::service(coordinator.registry.clone()));
+    let incoming = TcpIncoming::from(listen(address).await?).with_nodelay(Some(true));
+    Ok(coordinator.identity.server()?.add_routes(routes).serve_with_incoming(incoming).await?)
+}
+
+async fn listen(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}

@@ -10,6 +10,11 @@ pub mod raft {
     tonic::include_proto!("howdah.raft");
 }
 
+/// Between coordinators, about their sessions.
+pub mod sessions {
+    tonic::include_proto!("howdah.sessions");
+}
+
 /// From coordinators, and other workers, to a worker.
 pub mod tasks {
     tonic::include_proto!("howdah.tasks");

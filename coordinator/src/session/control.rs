@@ -51,7 +51,8 @@ impl Session {
             Kind::TransStmtCommit | Kind::TransStmtRollback => self.end(control).await,
             Kind::TransStmtSavepoint => {
                 self.require_explicit_block("SAVEPOINT")?;
-                self.executor.savepoint(name).await.map(|()| "SAVEPOINT")
+                self.executor.savepoint(name);
+                Ok("SAVEPOINT")
             }
             Kind::TransStmtRelease => {
                 self.require_explicit_block("RELEASE SAVEPOINT")?;

@@ -9,7 +9,7 @@ use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
 use howdah_planner::{CopyPlan, Statement, plan_copy};
 use howdah_proto::tasks::request::Kind;
-use howdah_proto::tasks::{self, Action, Cut, Empty, WINDOW};
+use howdah_proto::tasks::{self, Action, Cut, Empty};
 use pg_query::protobuf::CopyStmt;
 
 impl Session {
@@ -54,11 +54,9 @@ impl Session {
             executor.client().forward(&response).await?;
             let mut sent = 0;
             while let Some(data) = executor.client().read_copy_data().await? {
-                sent += data.len() as u64;
-                executor.signal(&flight.members, &Kind::CopyData(data));
-                while sent > flight.members[0].credit + u64::from(WINDOW) && executor.pull(&mut flight).await?.is_some() {}
+                executor.stream_in(&mut flight, &mut sent, data).await?;
             }
-            executor.signal(&flight.members, &Kind::CopyDone(Empty {}));
+            executor.signal(&flight.members[0], Kind::CopyDone(Empty {}));
         }
         executor.drain(&mut flight).await?;
         Ok(flight.members[0].tag())

@@ -57,7 +57,7 @@ impl Session {
 
         let inner = Portal::new(prepared.clone(), portal.parameters.clone(), Formats::default());
         let (whole, shapes) = (gathered(&query.plan.step, columns.types.len()), Shapes::default());
-        let (mut run, mut routed) = self.begin_query(query, &inner).await?;
+        let (mut run, mut routed) = self.begin_query(query, &inner, true).await?;
         if !matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1) {
             run.shapes = &shapes;
             routed = self.executor.route(&whole, Command::Select, &mut run).await?;

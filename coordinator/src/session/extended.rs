@@ -129,7 +129,7 @@ impl Session {
         let (name, limit) = (take_text(&mut body)?, body.try_get_i32().map_err(truncated)?.max(0) as u32);
         let mut portal = self.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
         // A statement that Sync follows needs no transaction around it, which saves a round trip.
-        let is_last = self.executor.client.peek_next().await? == frontend::SYNC;
+        let is_last = self.executor.client.peek().await? == frontend::SYNC;
         let manner = Manner { describes: false, limit, is_last };
         let mut tries = self.first_try();
         let completion = match std::mem::replace(&mut portal.progress, Progress::Fresh) {

@@ -19,8 +19,8 @@ pub use crate::wire::Stream;
 pub use cache::PlanCache;
 
 use crate::Coordinator;
-use crate::executor::{Executor, Flight, Origin, REPORTED, Settings};
-use crate::link::{Holding, LeaseId};
+use crate::executor::{Executor, Holding, REPORTED, Settings};
+use crate::link::LeaseId;
 use crate::transaction::Block;
 use crate::wire::{Client, Message, protocol_violation};
 use bytes::BufMut;
@@ -152,6 +152,7 @@ impl Session {
     }
 
     async fn send_ready(&mut self) -> SqlResult<()> {
+        self.executor.note_idle();
         self.report_settings();
         if self.is_listening && !self.executor.transaction.is_open() {
             Box::pin(self.start_listening()).await?;
@@ -196,17 +197,14 @@ impl Session {
     /// A session that cannot listen would silently miss notifications, so an error here ends it.
     async fn start_listening(&mut self) -> SqlResult<()> {
         let lease = self.executor.open_lease(GroupId::HOME, Holding::Passing)?;
-        self.executor.send_task(lease, Task::default())?;
         self.listener = Some(lease);
-        self.executor.drain_all(&mut Flight::committing(Origin::Aside, [(lease, GroupId::HOME)])).await
+        self.executor.run_on(lease, GroupId::HOME, Task::default()).await
     }
 
     async fn stop_listening(&mut self) {
         if let Some(lease) = self.listener.take() {
-            if self.executor.send_task(lease, Task { release: true, ..Task::default() }).is_ok() {
-                self.executor.drain_all(&mut Flight::committing(Origin::Aside, [(lease, GroupId::HOME)])).await.ok();
-            }
-            self.executor.leases.forget(lease);
+            let released = self.executor.run_on(lease, GroupId::HOME, Task { release: true, ..Task::default() }).await;
+            self.executor.client.is_broken |= released.is_err();
         }
     }
 }

@@ -85,9 +85,13 @@ impl Session {
         Box::pin(self.prepare_parsed(text, statements.pop(), declared_types, 0)).await
     }
 
+    pub(super) fn is_current(&mut self, prepared: &Prepared) -> bool {
+        prepared.scope == Some(self.executor.scope().id)
+    }
+
     /// The statement as it reads now, which a schema change or a setting may have altered.
     pub(super) async fn refresh(&mut self, prepared: &Arc<Prepared>) -> SqlResult<Option<Arc<Prepared>>> {
-        if prepared.scope == Some(self.executor.scope().id) {
+        if self.is_current(prepared) {
             return Ok(None);
         }
         // Its parameters keep the types that the client was told.
@@ -212,7 +216,7 @@ impl Session {
                 Err(PlanError::Sql(error)) => return Err(error),
                 Err(PlanError::NeedFacts(request)) => request,
             };
-            let reply = self.executor.call(GroupId::HOME, Call::new(Origin::Planning, FACTS_SQL).bind(request)).await?;
+            let reply = self.executor.call(GroupId::HOME, Call::new(Origin::Planning, FACTS_SQL).bind(request).staying_prepared()).await?;
             scope.facts.lock().absorb(reply.value())?;
         }
         Err(SqlError::raised(SqlState::STATEMENT_TOO_COMPLEX, format!("views are nested more than {MAX_VIEW_DEPTH} deep")))

@@ -44,7 +44,7 @@ fn is_attended(effects: &Effects) -> bool {
 impl Session {
     pub(super) async fn run_query(&mut self, query: &Query, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
         let (plan, prepared) = (&query.plan, &portal.prepared);
-        let (mut run, routed) = self.begin_query(query, portal).await?;
+        let (mut run, routed) = self.begin_query(query, portal, true).await?;
         let is_read = matches!(&routed, Routed::Fragment(placed) if placed.access == Access::Read);
         let limit = if prepared.columns.is_some() { manner.limit } else { 0 };
         if limit > 0 && is_read && !is_attended(&plan.effects) && plan.effects.settings.is_none() {
@@ -68,7 +68,7 @@ impl Session {
     }
 
     /// Does what must come before a query's step, and routes it.
-    pub(super) async fn begin_query<'a>(&mut self, query: &'a Query, portal: &'a Portal) -> SqlResult<(Execution<'a>, Routed<'a>)> {
+    pub(super) async fn begin_query<'a>(&mut self, query: &'a Query, portal: &'a Portal, will_run: bool) -> SqlResult<(Execution<'a>, Routed<'a>)> {
         let (plan, executor) = (&query.plan, &mut self.executor);
         if is_attended(&plan.effects) {
             Box::pin(async {
@@ -89,7 +89,7 @@ impl Session {
         let mut run = Execution::new(executor, portal.parameters.clone(), &plan.effects, &query.shapes);
         run.column_types = portal.prepared.column_types();
         if !plan.supplied.is_empty() {
-            Box::pin(executor.supply(&mut run, &plan.supplied)).await?;
+            Box::pin(executor.supply(&mut run, &plan.supplied, will_run)).await?;
         }
         let routed = executor.route(&plan.step, plan.command, &mut run).await?;
         Ok((run, routed))
@@ -179,7 +179,7 @@ impl Session {
         let mut run = Execution::new(&mut self.executor, Vec::new(), &effects, &shapes);
         run.column_types = portal.prepared.column_types();
         self.executor.begin_regardless();
-        self.executor.load_result_types(&mut run, group, &portal.formats).await?;
+        self.executor.load_types(&mut run, group, &portal.formats).await?;
         let work = Work::new(group, Origin::ClientControl, vec![statement]).opaque();
         Ok(Rows::of(self.executor.launch(vec![work], Cut::None).await?, &run, &portal.formats))
     }
@@ -194,7 +194,7 @@ impl Session {
     /// An open portal would stop its tables being altered or dropped in the same transaction.
     async fn close_portal(&mut self, portal: &str, groups: &[GroupId]) -> SqlResult<()> {
         let close = Statement { action: Action::Close.into(), portal: portal.into(), ..Statement::default() };
-        let held = groups.iter().filter(|&&group| self.executor.leases.transaction_on(group).is_some());
+        let held = groups.iter().filter(|&&group| self.executor.transaction.participant(group).is_some());
         let works = held.map(|&group| Work::new(group, Origin::InternalControl, vec![close.clone()])).collect();
         self.executor.begin_regardless();
         self.executor.collect_work(works).await.map(drop)

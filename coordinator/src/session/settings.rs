@@ -74,6 +74,9 @@ impl Session {
             let assign = ASSIGN.replace("$3", &set.is_local.to_string()).replace("$1", &quote::literal(&name));
             statements.insert(1, assign.replace("$2", &quote::literal(default)));
         }
+        if name == "synchronous_commit" {
+            statements.insert(1, format!("SET {} synchronous_commit = on", if set.is_local { "LOCAL" } else { "" }));
+        }
         let is_watched = |watched: &&str| match IDENTITY.contains(&name.as_str()) {
             true => IDENTITY.contains(watched) || *watched == "is_superuser",
             false => names.iter().any(|name| name.eq_ignore_ascii_case(watched)),

@@ -41,6 +41,14 @@ impl Gate {
         self.wait_until(|sequencer| sequencer.are_finished(horizon, shards)).await;
     }
 
+    pub fn accept(&self, offer: Stamp) -> Option<Ticket> {
+        self.sequencer.lock().accept(offer)
+    }
+
+    pub fn is_undisturbed(&self, since: Ticket) -> bool {
+        self.sequencer.lock().is_undisturbed(since)
+    }
+
     pub fn register_commit(&self, shards: u64) -> Registered<'_> {
         self.register(Kind::Commit { shards })
     }

@@ -34,12 +34,16 @@ pub struct Sequencer {
     counter: Stamp,
     tickets: u64,
     entries: Vec<Entry>,
+    /// No commit here has a higher stamp.
+    highest_commit: Stamp,
+    latest_commit: Option<Ticket>,
 }
 
 impl Sequencer {
     /// `era` must exceed that of every stamp in the cluster.
     pub fn new(era: u64) -> Self {
-        Sequencer { counter: Stamp { era, number: 0 }, tickets: 0, entries: Vec::new() }
+        let counter = Stamp { era, number: 0 };
+        Sequencer { counter, tickets: 0, entries: Vec::new(), highest_commit: counter, latest_commit: None }
     }
 
     pub fn counter(&self) -> Stamp {
@@ -55,6 +59,9 @@ impl Sequencer {
         let ticket = self.horizon();
         self.tickets += 1;
         self.counter.number += 1;
+        if kind != Kind::Cut {
+            self.latest_commit = Some(ticket);
+        }
         self.entries.push(Entry { ticket, kind, number: self.counter, stamped: false });
         (ticket, self.counter)
     }
@@ -63,7 +70,23 @@ impl Sequencer {
         self.counter = self.counter.max(stamp);
         if let Some(entry) = self.entries.iter_mut().find(|entry| entry.ticket == ticket) {
             (entry.number, entry.stamped) = (stamp, true);
+            if entry.kind != Kind::Cut {
+                self.highest_commit = self.highest_commit.max(stamp);
+            }
         }
+    }
+
+    /// Takes a cut at a stamp that the coordinator has chosen, if a snapshot now would see just the commits up to it.
+    /// Nothing is registered, so nothing waits for the cut. Instead its snapshot counts only if it is still
+    /// [`Sequencer::is_undisturbed`] afterwards.
+    pub fn accept(&mut self, offer: Stamp) -> Option<Ticket> {
+        self.counter = self.counter.max(offer);
+        let is_quiet = self.commits_before(self.horizon()).next().is_none();
+        (is_quiet && self.highest_commit <= offer).then(|| self.horizon())
+    }
+
+    pub fn is_undisturbed(&self, since: Ticket) -> bool {
+        self.latest_commit < Some(since)
     }
 
     /// For a commit whose stamp was lost, and is known only to be at most `bound`. The cuts here cannot be ordered

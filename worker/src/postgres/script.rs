@@ -5,7 +5,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use hashlink::LruCache;
 use howdah_common::error::{Diagnostic, field};
 use howdah_common::frame::{self, Frame, backend, frontend};
-use howdah_proto::tasks::{Action, Statement};
+use howdah_proto::tasks::{Action, Stamp, Statement};
 use std::collections::VecDeque;
 use std::io;
 
@@ -58,6 +58,8 @@ pub struct Script {
     expected: VecDeque<Expected>,
     output: BytesMut,
     pub failed: bool,
+    /// Goes to the coordinator with the next output.
+    pub proposal: Option<Stamp>,
     /// The statement that was bound under a cut has its snapshot.
     pub has_snapshot: bool,
     /// A `COPY` waits for data that is still to come from the coordinator.
@@ -71,6 +73,12 @@ impl Script {
 
     pub fn take_output(&mut self) -> Bytes {
         std::mem::take(&mut self.output).freeze()
+    }
+
+    /// Drops the unsent output from the first row or error on.
+    pub fn drop_results(&mut self) {
+        let kept = frame::frames(&self.output).take_while(|it| !matches!(it.tag(), backend::DATA_ROW | backend::ERROR));
+        self.output.truncate(kept.map(|message| message.0.len()).sum());
     }
 
     pub fn pass_on(&mut self, output: &[u8]) {

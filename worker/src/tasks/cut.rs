@@ -21,6 +21,30 @@ pub async fn start(
     let socket_path = worker.pool.socket_path();
     let (statement, leading) = task.statements.split_last().ok_or_else(|| io::Error::other("the task is empty"))?;
 
+    let run = |connection: &mut Connection, script: &mut Script, name| {
+        script.bind(connection, statement, name, task.cut() == Cut::AtBind);
+        if statement.action() != Action::Open {
+            script.execute(connection, statement);
+        }
+        script.sync(connection);
+    };
+
+    if let Some(offer) = task.offer {
+        let accepted = worker.gate.accept(offer);
+        if accepted.is_some() {
+            leading.iter().for_each(|statement| script.push(connection, statement));
+            run(connection, script, None);
+            port.relay(connection, script, socket_path, |script| script.has_snapshot).await?;
+        }
+        if accepted.is_some_and(|since| worker.gate.is_undisturbed(since)) {
+            script.proposal = Some(offer);
+        } else {
+            script.proposal = Some(worker.gate.counter());
+            abort(port, script, SqlState::OFFER_DECLINED, "a distributed commit has overtaken the cut");
+        }
+        return Ok(());
+    }
+
     // Table locks come first: commits wait for a registered cut, so it must not wait for a lock.
     leading.iter().for_each(|statement| script.push(connection, statement));
     let name = script.describe(connection, statement, true);
@@ -35,19 +59,20 @@ pub async fn start(
         script.sync(connection);
         return Ok(());
     };
-    script.bind(connection, statement, Some(name), task.cut() == Cut::AtBind);
-    if statement.action() != Action::Open {
-        script.execute(connection, statement);
-    }
-    script.sync(connection);
+    run(connection, script, Some(name));
     port.relay(connection, script, socket_path, |script| script.has_snapshot).await?;
     if !cut.finish() && !script.failed {
-        script.take_output();
         let message = "could not serialize access because a snapshot of several worker groups took too long";
-        script.fail(Diagnostic::new("ERROR", SqlState::SERIALIZATION_FAILURE.0, message));
-        port.cancelled = true;
+        abort(port, script, SqlState::SERIALIZATION_FAILURE, message);
     }
     Ok(())
+}
+
+/// Stops a statement whose snapshot must not be used.
+fn abort(port: &mut Port, script: &mut Script, state: SqlState, message: &str) {
+    script.drop_results();
+    script.fail(Diagnostic::new("ERROR", state.0, message));
+    port.cancelled = true;
 }
 
 /// Returns when the snapshot may be taken, or with `None` if the task is cancelled.
@@ -58,7 +83,8 @@ async fn agree_on_stamp<'a>(worker: &'a Worker, port: &mut Port, script: &mut Sc
         match request {
             Some(Kind::Propose(_)) => {
                 let registered = port.unless_cancelled(worker.gate.register_cut()).await?;
-                port.send(script, Some(registered.proposal), None);
+                script.proposal = Some(registered.proposal);
+                port.send(script, None);
                 cut = Some(registered);
             }
             Some(Kind::Withdraw(_)) => cut = None,

@@ -10,7 +10,7 @@ use crate::postgres::script::Script;
 use crate::postgres::settings;
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
-use howdah_proto::tasks::{Cut, Done, Opening, Stamp, Task};
+use howdah_proto::tasks::{Cut, Done, Opening, Task};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,16 +60,16 @@ impl Lease<'_> {
         if (task.release && end == DONE) || never_began {
             self.release().await;
         }
-        self.report(&mut script, None, end);
+        self.report(&mut script, end);
         self.connection.is_some()
     }
 
     /// Sends a task's last event.
-    pub fn report(&mut self, script: &mut Script, proposal: Option<Stamp>, mut end: End) {
+    pub fn report(&mut self, script: &mut Script, mut end: End) {
         if let End::Done(done) = &mut end {
             *done = Done { is_open: self.connection.is_some(), schema_version: self.worker.schema_version() };
         }
-        self.port.send(script, proposal, Some(end));
+        self.port.send(script, Some(end));
     }
 
     /// Runs a task, and leaves its last output in `script`. A connection that broke is gone afterwards.
@@ -153,10 +153,10 @@ impl Lease<'_> {
                     return Some(task);
                 },
                 moved = connection.exchange(true) => match moved.and_then(|()| script.absorb(connection)) {
-                    Ok(()) => self.port.send(&mut script, None, None),
+                    Ok(()) => self.port.send(&mut script, None),
                     Err(error) => {
                         self.connection = None;
-                        self.port.send(&mut script, None, Some(End::Broken(error.to_string())));
+                        self.port.send(&mut script, Some(End::Broken(error.to_string())));
                     }
                 },
             }

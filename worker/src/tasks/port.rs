@@ -6,7 +6,7 @@ use crate::postgres::script::Script;
 use howdah_common::error::{Diagnostic, SqlState};
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
-use howdah_proto::tasks::{Event, Stamp, WINDOW};
+use howdah_proto::tasks::{Event, WINDOW};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -70,8 +70,8 @@ impl Port {
         None
     }
 
-    pub fn send(&mut self, script: &mut Script, proposal: Option<Stamp>, end: Option<End>) {
-        let output = script.take_output();
+    pub fn send(&mut self, script: &mut Script, end: Option<End>) {
+        let (output, proposal) = (script.take_output(), script.proposal.take());
         if self.closed || (output.is_empty() && proposal.is_none() && end.is_none()) {
             return;
         }
@@ -89,7 +89,7 @@ impl Port {
     ) -> io::Result<()> {
         let mut next_cancel = None;
         while !script.is_finished() && !stop(script) {
-            self.send(script, None, None);
+            self.send(script, None);
             if self.cancelled && next_cancel.is_none_or(|next| Instant::now() >= next) {
                 script.end_stream(connection, false);
                 Box::pin(connection.cancel(socket_path)).await?;

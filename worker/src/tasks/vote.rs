@@ -22,7 +22,7 @@ pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
     let is_sound = lease.connection.as_ref().is_some_and(|connection| connection.can_commit());
     let Some(name) = vote.prepared_name.parse::<PreparedName>().ok().filter(|_| is_sound) else {
         lease.release().await;
-        lease.port.send(&mut script, None, Some(End::Unavailable("the transaction cannot commit".into())));
+        lease.port.send(&mut script, Some(End::Unavailable("the transaction cannot commit".into())));
         return false;
     };
 
@@ -33,7 +33,7 @@ pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
         lease.release().await;
     }
     if !has_voted {
-        lease.report(&mut script, None, end);
+        lease.report(&mut script, end);
         // With no proposal there can be no commit, and the PREPARE may have gone through before the connection broke.
         if !vote.decides {
             finish_prepared(worker, &name, false).await;
@@ -42,7 +42,8 @@ pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
     }
 
     let registered = worker.gate.register_commit(vote.shards);
-    lease.report(&mut script, Some(registered.proposal), DONE);
+    script.proposal = Some(registered.proposal);
+    lease.report(&mut script, DONE);
     let verdict = tokio::time::timeout(OVERDUE_VERDICT, await_verdict(lease, &registered)).await.ok().flatten();
     fail::fail_point!("worker-after-verdict");
     let end = if vote.decides {
@@ -70,7 +71,7 @@ pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
     fail::fail_point!("worker-after-commit");
     // Without a verdict nobody waits for this; a late one is turned away, and its coordinator asks the decider.
     if verdict.is_some() {
-        lease.report(&mut script, None, end);
+        lease.report(&mut script, end);
     }
     false
 }

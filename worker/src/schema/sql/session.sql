@@ -57,3 +57,24 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
          regexp_matches(source.code, '(?:set_config\s*\(\s*''+|\mset\s+(?:local\s+|session\s+)?)(\w+(?:\.\w+)+)', 'gi') found
     WHERE found[1] NOT ILIKE 'howdah.%'
 $$;
+
+-- A table for a large input, which only `reader` can use.
+CREATE FUNCTION howdah.create_scratch(key text, name text, columns text, reader name) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    grantee oid;
+BEGIN
+    PERFORM howdah.check_key(key);
+    PERFORM howdah.set_mode(key, 'reconcile');
+    EXECUTE format('CREATE UNLOGGED TABLE howdah.%I (%s) USING heap WITH (autovacuum_enabled = off)', name, columns);
+    -- Default privileges apply here too.
+    FOR grantee IN
+        SELECT DISTINCT acl.grantee FROM pg_class, aclexplode(relacl) acl
+        WHERE oid = format('howdah.%I', name)::regclass AND acl.grantee <> relowner
+    LOOP
+        EXECUTE format('REVOKE ALL ON howdah.%I FROM %s', name, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'));
+    END LOOP;
+    EXECUTE format('ALTER TABLE howdah.%I OWNER TO %I', name, reader);
+    PERFORM howdah.set_mode(key, NULL);
+END
+$$;

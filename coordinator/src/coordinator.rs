@@ -1,0 +1,134 @@
+//! What a coordinator's sessions share.
+
+use crate::Config;
+use crate::executor::{Offers, Scopes};
+use crate::link::Links;
+use crate::registry::{self, Registry};
+use crate::session::PlanCache;
+use futures::future::join_all;
+use howdah_catalog::CatalogNode;
+use howdah_common::catalog::Catalog;
+use howdah_common::error::{SqlError, SqlResult};
+use howdah_common::ids::{CoordinatorId, DatabaseId, GroupId, TransactionId};
+use howdah_common::tls::NodeIdentity;
+use howdah_proto::sessions::CancelRequest;
+use howdah_proto::sessions::sessions_client::SessionsClient;
+use howdah_proto::tasks::worker_client::WorkerClient;
+use howdah_proto::tasks::{Empty, Name, RoleReply};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+/// For a call that another daemon answers without waiting for anything.
+const PROMPT_ANSWER: Duration = Duration::from_secs(2);
+
+pub struct Coordinator {
+    pub id: CoordinatorId,
+    pub identity: NodeIdentity,
+    pub catalog: CatalogNode,
+    /// The catalog after a schema change whose outcome is known here, but not yet to Raft.
+    pub settled_here: Mutex<Option<Arc<Catalog>>>,
+    pub registry: Arc<Registry>,
+    pub links: Links,
+    pub plans: PlanCache,
+    pub scopes: Scopes,
+    pub offers: Offers,
+    peers: BTreeMap<CoordinatorId, SessionsClient<Channel>>,
+    last_started: AtomicU64,
+}
+
+pub struct WorkerStatus {
+    pub group: GroupId,
+    pub name: String,
+    pub address: String,
+    /// Absent if it does not answer.
+    pub postgres_version: Option<String>,
+}
+
+/// Microseconds since 1970.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
+}
+
+impl Coordinator {
+    pub fn new(config: &Config, identity: NodeIdentity, catalog: CatalogNode) -> anyhow::Result<Self> {
+        let id = CoordinatorId(config.id);
+        let others = config.peers.iter().filter(|(peer, _)| *peer != id);
+        let peers = others.map(|(peer, address)| {
+            Ok((*peer, SessionsClient::new(identity.endpoint(address)?.timeout(PROMPT_ANSWER).connect_lazy())))
+        });
+        let registry = Arc::new(Registry::new(id));
+        Ok(Coordinator {
+            id,
+            peers: peers.collect::<anyhow::Result<_>>()?,
+            links: Links::new(identity.clone(), registry.clone()),
+            identity,
+            catalog,
+            settled_here: Mutex::default(),
+            registry,
+            plans: PlanCache::default(),
+            scopes: Scopes::default(),
+            offers: Offers::default(),
+            last_started: AtomicU64::new(0),
+        })
+    }
+
+    pub fn new_transaction(&self, now: u64) -> TransactionId {
+        self.last_started.fetch_max(now, Ordering::Relaxed);
+        TransactionId { started: self.last_started.fetch_add(1, Ordering::Relaxed), coordinator: self.id }
+    }
+
+    /// Makes one call to a group's worker.
+    pub async fn ask_worker<T, F>(&self, group: GroupId, call: impl FnOnce(WorkerClient<Channel>) -> F) -> SqlResult<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let reply = call(self.links.client(group, &self.catalog.current())?).await;
+        reply.map(Response::into_inner).map_err(|status| SqlError::WorkerUnavailable { group, cause: status.message().into() })
+    }
+
+    /// Makes a call to every worker. One that does not answer promptly has no reply.
+    pub async fn ask_workers<T, F>(&self, call: impl Fn(WorkerClient<Channel>) -> F) -> Vec<(GroupId, Option<T>)>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let (groups, call): (Vec<_>, _) = (self.catalog.current().groups.keys().copied().collect(), &call);
+        let ask = |group| async move {
+            (group, tokio::time::timeout(PROMPT_ANSWER, self.ask_worker(group, call)).await.ok().and_then(Result::ok))
+        };
+        join_all(groups.into_iter().map(ask)).await
+    }
+
+    pub async fn role(&self, name: &str) -> SqlResult<Option<RoleReply>> {
+        let name = Name { name: name.into() };
+        let role = self.ask_worker(GroupId::HOME, |mut worker| async move { worker.get_role(name).await }).await?;
+        Ok(role.exists.then_some(role))
+    }
+
+    pub async fn worker_statuses(&self) -> Vec<WorkerStatus> {
+        let replies = self.ask_workers(|mut worker| async move { worker.inspect(Empty {}).await }).await;
+        let groups = self.catalog.current().groups.clone();
+        let statuses = groups.into_values().zip(replies).map(|(known, (group, health))| WorkerStatus {
+            group,
+            name: known.name,
+            address: known.address,
+            postgres_version: health.map(|health| health.postgres_version),
+        });
+        statuses.collect()
+    }
+
+    pub async fn cancel(&self, session: u32, secret: i32) {
+        match self.peers.get(&registry::coordinator_of(session)) {
+            Some(peer) => drop(peer.clone().cancel(CancelRequest { session, secret }).await),
+            None => self.registry.cancel(session, secret),
+        }
+    }
+
+    pub fn sessions_in(&self, database: DatabaseId) -> usize {
+        self.registry.sessions().iter().filter(|session| session.activity.lock().database == database).count()
+    }
+}

@@ -1,0 +1,80 @@
+//! Words errors and notices as one PostgreSQL would, with no trace of shards.
+
+use super::Origin;
+use crate::registry::Interrupt;
+use howdah_common::catalog::ShardSchema;
+use howdah_common::error::{Diagnostic, SqlError, SqlState, field};
+
+/// How the message of a guard's refusal begins.
+const REFUSAL: &str = "howdah: ";
+/// The constraint that keeps each row in its own shard.
+const PLACEMENT: &str = "howdah_hash";
+
+pub fn overtaken() -> SqlError {
+    SqlError::raised(SqlState::SERIALIZATION_FAILURE, "could not serialize access due to a concurrent schema change")
+}
+
+pub fn interruption(interrupt: Interrupt) -> SqlError {
+    match interrupt {
+        Interrupt::Cancel => SqlError::raised(SqlState::QUERY_CANCELED, "canceling statement due to user request"),
+        Interrupt::Deadlock(_) => {
+            let error = SqlError::raised(SqlState::DEADLOCK_DETECTED, "deadlock detected").into_diagnostic();
+            error.with(field::DETAIL, "Transactions wait for each other's locks in several worker groups.").into()
+        }
+    }
+}
+
+pub fn present(error: Diagnostic, origin: Origin, interrupt: Option<Interrupt>) -> SqlError {
+    if let Some(deadlock @ Interrupt::Deadlock(_)) = interrupt.filter(|_| error.code() == SqlState::QUERY_CANCELED.0) {
+        return interruption(deadlock);
+    }
+    if let Some(what) = error.message().strip_prefix(REFUSAL).filter(|_| error.code() == SqlState::GUARD.0) {
+        return SqlError::unsupported(what, error.get(field::HINT).unwrap_or_default());
+    }
+    if origin != Origin::Internal && error.get(field::CONSTRAINT) == Some(PLACEMENT) {
+        return SqlError::unsupported("a trigger or a foreign key cannot change a shard key", "Set the key in the statement.");
+    }
+    without_internals(error, origin).into()
+}
+
+pub fn without_internals(mut diagnostic: Diagnostic, origin: Origin) -> Diagnostic {
+    if !origin.is_clients_text() {
+        diagnostic = diagnostic.without(&[field::POSITION]);
+    }
+    if diagnostic.get(field::SCHEMA).is_some_and(|schema| schema.starts_with(ShardSchema::PREFIX)) {
+        diagnostic = diagnostic.without(&[field::SCHEMA]);
+    }
+    if diagnostic.get(field::CONTEXT).is_some_and(|context| context.contains("function howdah.")) {
+        diagnostic = diagnostic.without(&[field::CONTEXT, field::INTERNAL_QUERY, field::INTERNAL_POSITION]);
+    }
+    for code in [field::MESSAGE, field::HINT, field::CONTEXT] {
+        if let Some(text) = diagnostic.get(code).filter(|text| text.contains(ShardSchema::PREFIX)).map(unqualified) {
+            diagnostic = diagnostic.with(code, text);
+        }
+    }
+    diagnostic
+}
+
+/// Drops the shard's schema from each name.
+fn unqualified(text: &str) -> String {
+    let mut parts = text.split(ShardSchema::PREFIX);
+    let mut plain = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        match part.trim_start_matches(|character: char| character.is_ascii_digit() || character == '_').strip_prefix('.') {
+            Some(rest) => plain.push_str(rest),
+            None => plain.extend([ShardSchema::PREFIX, part]),
+        }
+    }
+    plain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_lose_their_shard() {
+        assert_eq!(unqualified(r#"relation "howdah_shard_3_2200.orders" is gone"#), r#"relation "orders" is gone"#);
+        assert_eq!(unqualified("schema howdah_shard_3_2200"), "schema howdah_shard_3_2200");
+    }
+}

@@ -1,0 +1,226 @@
+//! Runs one session's plans and calls on the worker groups.
+//!
+//! A step is routed to groups (`route`) and becomes work for each (`steps`, `inputs`, `render`). The work is sent on
+//! leases (`carrier`), and what comes back is read as one flight (`flight`).
+
+mod call;
+mod carrier;
+mod faults;
+mod flight;
+mod inputs;
+mod offers;
+mod render;
+mod route;
+mod rows;
+mod scope;
+mod scratch;
+mod settings;
+mod shapes;
+mod steps;
+mod supplied;
+mod types;
+mod work;
+
+pub use call::{Call, Reply};
+pub use carrier::Holding;
+pub use flight::{Flight, Member, Piece};
+pub use offers::Offers;
+pub use route::{Placed, Routed};
+pub use rows::Rows;
+pub use scope::Scopes;
+pub use settings::{OBSERVED, REPORTED, Settings};
+pub use shapes::Shapes;
+pub use steps::{Execution, Usage};
+pub use work::{Formats, Origin, Work, Writing, fixed, statement};
+
+use crate::Coordinator;
+use crate::coordinator::now;
+use crate::link::Leases;
+use crate::registry::Interrupt;
+use crate::transaction::{Block, Transaction};
+use crate::wire::Client;
+use bytes::Bytes;
+use howdah_common::catalog::Catalog;
+use howdah_common::error::SqlResult;
+use howdah_common::ids::{DatabaseId, GroupId, SchemaVersion};
+use howdah_proto::tasks::Name;
+use std::sync::Arc;
+
+pub struct Executor {
+    pub coordinator: Arc<Coordinator>,
+    /// Use [`Executor::client`] for a statement's results.
+    pub client: Client,
+    pub leases: Leases,
+    pub role: String,
+    pub settings: Arc<Settings>,
+    pub transaction: Transaction,
+    /// `database NUL role`.
+    login: Bytes,
+    login_version: SchemaVersion,
+    database: DatabaseId,
+    /// What the statement is planned against, without the transaction's own changes.
+    planned: Arc<Catalog>,
+    attempt: Attempt,
+    /// The newest schema version that a worker has reported.
+    newest_version: SchemaVersion,
+    names: scope::Names,
+    /// The tasks that have not ended, and those of them that [`Executor::start`] began.
+    unfinished: Vec<flight::Unfinished>,
+    started: Vec<Flight>,
+}
+
+/// One try at a statement.
+#[derive(Default)]
+struct Attempt {
+    /// In microseconds since 1970.
+    began: u64,
+    /// It has had effects or sent results, so it goes on even if the schema changes.
+    is_under_way: bool,
+    has_answered: bool,
+    is_query: bool,
+    /// Nothing came before it in its transaction, so it can be rolled back and tried again.
+    is_first: bool,
+    /// A group declined the stamp that it was offered.
+    was_declined: bool,
+    interrupt: Option<Interrupt>,
+}
+
+impl Executor {
+    pub fn new(coordinator: Arc<Coordinator>, client: Client, role: String, database: String, settings: Settings) -> Self {
+        let (planned, settings) = (coordinator.view(), Arc::new(settings));
+        Executor {
+            client,
+            leases: Leases::new(coordinator.registry.clone()),
+            login: format!("{database}\0{role}").into(),
+            login_version: planned.schema_version,
+            role,
+            transaction: Transaction::new(Default::default(), settings.clone()),
+            settings,
+            database: DatabaseId(0),
+            newest_version: planned.schema_version,
+            planned,
+            attempt: Attempt::default(),
+            names: scope::Names::default(),
+            unfinished: Vec::new(),
+            started: Vec::new(),
+            coordinator,
+        }
+    }
+
+    pub fn complete_login(&mut self, database: DatabaseId) {
+        self.database = database;
+        self.leases.handle.activity.lock().database = database;
+        self.forget_names();
+        self.end_statement();
+    }
+
+    pub fn coordinator(&self) -> &Arc<Coordinator> {
+        &self.coordinator
+    }
+
+    /// Once the client has been sent part of a result, the statement cannot be tried again.
+    pub fn client(&mut self) -> &mut Client {
+        (self.attempt.is_under_way, self.attempt.has_answered) = (true, true);
+        &mut self.client
+    }
+
+    pub fn database(&self) -> DatabaseId {
+        self.database
+    }
+
+    pub fn database_name(&self) -> String {
+        String::from_utf8_lossy(self.login.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+    }
+
+    pub fn groups(&self) -> Vec<GroupId> {
+        self.planned.groups.keys().copied().collect()
+    }
+
+    /// The newest catalog, with the transaction's own changes.
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.transaction.overlay(self.coordinator.view())
+    }
+
+    /// The catalog that the statement is planned and routed by.
+    pub fn planned_catalog(&self) -> Arc<Catalog> {
+        match &self.transaction.snapshot {
+            _ if self.transaction.changes.is_some() => self.catalog(),
+            Some(snapshot) => snapshot.clone(),
+            None => self.planned.clone(),
+        }
+    }
+
+    pub fn begin_statement(&mut self) {
+        let (began, is_first) = (now(), !self.transaction.is_open());
+        if is_first {
+            self.transaction.renew(self.coordinator.new_transaction(began), self.settings.clone());
+        }
+        self.attempt = Attempt { began, is_first, ..Attempt::default() };
+        self.planned = self.coordinator.view();
+        if self.database == DatabaseId(0) {
+            self.login_version = self.planned.schema_version;
+        }
+        let mut activity = self.leases.handle.activity.lock();
+        (activity.transaction, activity.busy_since) = (self.transaction.id, Some(began));
+    }
+
+    pub fn end_statement(&mut self) {
+        if !self.transaction.is_open() {
+            self.drop_scratch_tables();
+        }
+    }
+
+    pub fn note_idle(&self) {
+        self.leases.handle.activity.lock().busy_since = None;
+    }
+
+    /// From here on the statement's tasks run whatever the schema version.
+    pub fn begin_regardless(&mut self) {
+        self.attempt.is_under_way = true;
+    }
+
+    /// Takes what the statement has done so far as preparation, which may be repeated.
+    pub fn allow_replanning(&mut self) {
+        self.attempt.is_under_way = false;
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        self.attempt.is_under_way
+    }
+
+    /// Whether a rollback would leave the client with no trace of the statement.
+    pub fn is_repeatable(&self) -> bool {
+        self.attempt.is_query && !self.attempt.has_answered
+    }
+
+    /// Whether a schema change or a distributed commit has come between the statement's plan and its tasks.
+    pub fn was_overtaken(&self) -> bool {
+        self.attempt.was_declined || self.newest_version > self.planned.schema_version
+    }
+
+    pub async fn catch_up(&mut self) -> SqlResult<()> {
+        self.coordinator.reach(self.newest_version).await
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.transaction.is_open()
+    }
+
+    pub fn in_block(&self) -> bool {
+        self.transaction.block == Block::Explicit
+    }
+
+    /// Closes the connections that were kept for this session, with whatever it has left on them.
+    pub fn give_up_connections(&mut self) {
+        self.leases.give_up_parked();
+    }
+
+    /// Closes the workers' idle connections to a database.
+    pub async fn disconnect_database(&mut self, name: &str) -> SqlResult<()> {
+        for group in self.groups() {
+            let name = Name { name: name.into() };
+            self.coordinator.ask_worker(group, |mut worker| async move { worker.disconnect(name).await }).await?;
+        }
+        Ok(())
+    }
+}

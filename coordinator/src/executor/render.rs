@@ -1,0 +1,106 @@
+//! Fills the holes in a fragment's SQL for one group.
+
+use super::inputs::Delivered;
+use super::route::Place;
+use super::types::TypeMap;
+use super::{Execution, Formats, statement};
+use howdah_common::catalog::{Shard, ShardSchema};
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::ids::GroupId;
+use howdah_planner::plan::{Parameter, Part, Sql};
+use howdah_proto::tasks::Statement;
+use rustc_hash::FxHashMap;
+use std::fmt::Write;
+
+/// Writes one statement, which is sent only the parameters that it uses.
+pub struct Renderer<'a> {
+    run: &'a Execution<'a>,
+    types: Option<&'a TypeMap>,
+    inputs: &'a [Delivered],
+    text: String,
+    parameters: Vec<Parameter>,
+    /// The number of each of the plan's parameters, and of each input's first array, once it has been used.
+    numbers: FxHashMap<Source, usize>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Source {
+    Parameter(usize),
+    Input(usize),
+}
+
+impl<'a> Renderer<'a> {
+    pub fn new(run: &'a Execution<'a>, group: GroupId, inputs: &'a [Delivered]) -> Self {
+        let types = run.types.iter().find(|(known, _)| *known == group).map(|(_, types)| &**types);
+        Renderer { run, types, inputs, text: String::with_capacity(256), parameters: Vec::new(), numbers: FxHashMap::default() }
+    }
+
+    pub fn text(&mut self, text: &str) {
+        self.text.push_str(text);
+    }
+
+    pub fn sql(&mut self, sql: &Sql, shard: Option<&Shard>) {
+        for part in &sql.0 {
+            match *part {
+                Part::Text(ref text) => self.text(text),
+                Part::ShardSchema(namespace) => {
+                    write!(self.text, "{}", ShardSchema(shard.map(|shard| shard.id).unwrap_or_default(), namespace)).ok();
+                }
+                Part::Parameter(index) => {
+                    let number = self.number(Source::Parameter(index), &self.run.parameters[index..=index]);
+                    write!(self.text, "${number}").ok();
+                }
+                Part::Input(index) => {
+                    let input = &self.inputs[index];
+                    let first = self.number(Source::Input(index), input.arrays());
+                    input.write(&mut self.text, first, shard);
+                }
+            }
+        }
+    }
+
+    /// The rows of a read from all of a group's shards. Being one statement, they share a snapshot.
+    pub fn union(&mut self, sql: &Sql, place: &Place) {
+        if place.shards.len() <= 1 {
+            return self.sql(sql, place.shards.first());
+        }
+        for (index, shard) in place.shards.iter().enumerate() {
+            self.text(if index == 0 { "SELECT * FROM (" } else { " UNION ALL SELECT * FROM (" });
+            self.sql(sql, Some(shard));
+            self.text(") AS shard");
+        }
+    }
+
+    /// One statement that writes all of a group's shards. It returns their `RETURNING` rows, or else their number.
+    pub fn writes(&mut self, sql: &Sql, place: &Place, returning: bool, marks_snapshot: bool) {
+        for (index, shard) in place.tasks().enumerate() {
+            write!(self.text, "{} howdah_{index} AS (", if index == 0 { "WITH" } else { "," }).ok();
+            self.sql(sql, shard);
+            self.text(if returning { ")" } else { " RETURNING NULL)" });
+        }
+        let (result, columns) = if returning { ("*", "*") } else { ("pg_catalog.count(*)", "") };
+        write!(self.text, " SELECT {result} FROM (").ok();
+        for index in 0..place.tasks().count() {
+            write!(self.text, "{}SELECT {columns} FROM howdah_{index}", if index == 0 { "" } else { " UNION ALL " }).ok();
+        }
+        self.text(if marks_snapshot { ") AS written WHERE (SELECT howdah.mark_snapshot())" } else { ") AS written" });
+    }
+
+    pub fn finish(self, formats: &Formats) -> SqlResult<Statement> {
+        if self.parameters.len() > usize::from(u16::MAX) {
+            let message = format!("a statement on a distributed table can have at most {} parameters", u16::MAX);
+            return Err(SqlError::raised(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        }
+        let is_unique = self.inputs.iter().any(Delivered::is_scratch);
+        Ok(statement(&self.text, &self.parameters, formats, if is_unique { 0 } else { self.run.reuse }))
+    }
+
+    /// The number of the first of these parameters.
+    fn number(&mut self, source: Source, values: &[Parameter]) -> usize {
+        *self.numbers.entry(source).or_insert_with(|| {
+            let local = |value: &Parameter| self.types.map_or_else(|| value.clone(), |types| types.parameter(value));
+            self.parameters.extend(values.iter().map(local));
+            self.parameters.len() + 1 - values.len()
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! A session's settings, which each of its tasks carries.
+
+use bytes::{BufMut, Bytes};
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+/// What PostgreSQL tells a client whenever it changes.
+pub const REPORTED: [&str; 13] = [
+    "application_name",
+    "client_encoding",
+    "DateStyle",
+    "default_transaction_read_only",
+    "in_hot_standby",
+    "integer_datetimes",
+    "IntervalStyle",
+    "is_superuser",
+    "server_encoding",
+    "server_version",
+    "session_authorization",
+    "standard_conforming_strings",
+    "TimeZone",
+];
+/// What else the coordinator needs to know.
+pub const OBSERVED: [&str; 4] = ["default_transaction_isolation", "extra_float_digits", "role", "search_path"];
+
+/// They differ from session to session, and change the meaning of no statement.
+const INCIDENTAL: [&str; 5] =
+    ["application_name", "idle_in_transaction_session_timeout", "lock_timeout", "statement_timeout", "work_mem"];
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// What the session has set, by names in lower case.
+    assigned: BTreeMap<String, String>,
+    /// The values of [`REPORTED`] and [`OBSERVED`], whoever set them.
+    pub effective: BTreeMap<&'static str, String>,
+    encoded: OnceLock<Bytes>,
+}
+
+impl Settings {
+    /// `None` leaves it at its default.
+    pub fn assign(&mut self, name: &str, value: Option<&String>) {
+        let name = name.to_lowercase();
+        self.encoded.take();
+        match value {
+            Some(value) => drop(self.assigned.insert(name, value.clone())),
+            None => drop(self.assigned.remove(&name)),
+        }
+    }
+
+    pub fn assigned(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.assigned.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    pub fn observe(&mut self, name: &'static str, value: &str) {
+        self.effective.insert(name, value.into());
+    }
+
+    pub fn value(&self, name: &str) -> &str {
+        self.effective.get(name).map_or("", String::as_str)
+    }
+
+    /// These settings after `undone` were in force. PostgreSQL never forgets a custom name: it reads as ''.
+    pub fn remembering(&self, undone: &Settings) -> Settings {
+        let mut settings = self.clone();
+        for name in undone.assigned.keys().filter(|name| name.contains('.') && !self.assigned.contains_key(*name)) {
+            settings.assign(name, Some(&String::new()));
+        }
+        settings
+    }
+
+    /// `name NUL value NUL` for each that is assigned.
+    pub fn encoded(&self) -> Bytes {
+        // An acknowledged commit is never lost.
+        let durable = |(name, value)| (name, if name == "synchronous_commit" { "on" } else { value });
+        self.encoded.get_or_init(|| encode(self.assigned().map(durable)).into()).clone()
+    }
+
+    /// Those that may change what a statement means, or how it is best planned.
+    pub fn meaningful(&self) -> Vec<u8> {
+        let effective = self.effective.iter().map(|(&name, value)| (name, value.as_str()));
+        encode(self.assigned().chain(effective).filter(|(name, _)| !name.contains('.') && !INCIDENTAL.contains(name)))
+    }
+
+    /// Whether every value's text reads back as the same value.
+    pub fn write_exactly(&self) -> bool {
+        self.value("DateStyle").starts_with("ISO") && self.value("extra_float_digits").parse().is_ok_and(|digits: i32| digits > 0)
+    }
+}
+
+fn encode<'a>(settings: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<u8> {
+    let mut encoded = Vec::new();
+    for text in settings.flat_map(<[&str; 2]>::from) {
+        encoded.put_slice(text.as_bytes());
+        encoded.put_u8(0);
+    }
+    encoded
+}

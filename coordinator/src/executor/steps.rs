@@ -1,0 +1,206 @@
+//! Turns a routed step into work for each of its groups.
+
+use super::inputs::Delivered;
+use super::render::Renderer;
+use super::route::{Place, Placed, Routed};
+use super::supplied::Clock;
+use super::types::{TypeMap, is_users};
+use super::{Executor, Formats, Origin, Rows, Shapes, Work, Writing, rows};
+use howdah_common::catalog::Shard;
+use howdah_common::error::SqlResult;
+use howdah_common::ids::GroupId;
+use howdah_planner::plan::{Access, Effects, Parameter, Sql};
+use howdah_proto::tasks::{Action, Cut, Statement, UNSHARDED, shard_bit};
+use std::sync::Arc;
+
+/// One run of a plan.
+pub struct Execution<'a> {
+    /// The statement's own, and then the supplied ones.
+    pub parameters: Vec<Parameter>,
+    pub effects: &'a Effects,
+    pub shapes: &'a Shapes,
+    /// The types that the client was told, if the rows are for the client.
+    pub column_types: &'a [u32],
+    pub(super) reuse: u64,
+    /// For the groups whose type numbers it needs.
+    pub(super) types: Vec<(GroupId, Arc<TypeMap>)>,
+    pub(super) clocks: Vec<Clock>,
+}
+
+/// What is done with a step's statement.
+#[derive(Clone, Copy)]
+pub enum Usage<'a> {
+    Run,
+    /// It runs in a portal, for so many rows.
+    Limited { portal: &'a str, limit: u32 },
+    /// It is only bound to a portal.
+    Open { portal: &'a str },
+    /// It follows this text, as in `DECLARE`.
+    After(&'a str),
+}
+
+impl<'a> Execution<'a> {
+    pub fn new(executor: &mut Executor, parameters: Vec<Parameter>, effects: &'a Effects, shapes: &'a Shapes) -> Self {
+        executor.attempt.is_query = true;
+        let reuse = if effects.parse_time_literals { 0 } else { executor.scope().reuse };
+        Execution { parameters, effects, shapes, column_types: &[], reuse, types: Vec::new(), clocks: Vec::new() }
+    }
+
+    /// Work that is part of this plan.
+    pub(super) fn work(&self, group: GroupId, shards: u64, access: Access, statements: Vec<Statement>) -> Work {
+        let writing = match access {
+            _ if self.effects.locks_rows || self.effects.uses_sequences => Writing::Perhaps,
+            Access::Read => Writing::No,
+            Access::Write { .. } | Access::TopLevelWrite => Writing::Rows,
+        };
+        let dirties = group == GroupId::HOME && (self.effects.uses_sequences || self.effects.settings.is_some());
+        let shards = shards | if self.effects.reference_targets.is_empty() { 0 } else { UNSHARDED };
+        let work = Work { writing, shards, dirties, ..Work::new(group, Origin::Fragment, statements) };
+        if self.effects.opaque { work.opaque() } else { work }
+    }
+}
+
+impl Executor {
+    pub async fn start_step(&mut self, routed: Routed<'_>, run: &mut Execution<'_>, formats: &Formats, usage: Usage<'_>) -> SqlResult<Rows> {
+        let only_group = routed.only_group();
+        if only_group.is_none() {
+            self.span_groups(&routed, run);
+        }
+        if !run.clocks.is_empty() && !self.keeps_clock(only_group) {
+            Box::pin(self.fix_clock(run)).await?;
+        }
+        match routed {
+            Routed::Fragment(placed) => self.start_fragment(placed, run, formats, usage).await,
+            Routed::Rows { head, rows, tail, shards } => self.start_insert([head, tail], rows, &shards, run, formats).await,
+        }
+    }
+
+    /// A statement that involves several groups needs a transaction, unless it only reads.
+    fn span_groups(&mut self, routed: &Routed, run: &Execution) {
+        let is_read = matches!(routed, Routed::Fragment(Placed { access: Access::Read, .. }));
+        if !is_read || run.effects.opaque || run.effects.locks_rows || self.isolation().fixes_snapshot() {
+            self.transaction.open_implicitly();
+        }
+    }
+
+    async fn start_fragment(&mut self, mut placed: Placed<'_>, run: &mut Execution<'_>, formats: &Formats, usage: Usage<'_>) -> SqlResult<Rows> {
+        let mut inputs = Vec::new();
+        if !placed.inputs.is_empty() {
+            inputs = Box::pin(self.deliver(&mut placed, run)).await?;
+        }
+        let cut = match placed.access {
+            _ if placed.places.len() == 1 => Cut::None,
+            Access::Read => Cut::AtBind,
+            Access::Write { .. } => Cut::AtMark,
+            Access::TopLevelWrite => Cut::None,
+        };
+        let mut works = Vec::with_capacity(placed.places.len());
+        for (index, place) in placed.places.iter().enumerate() {
+            self.load_types(run, place.group, formats).await?;
+            let inputs = inputs.get(index).map_or(&[][..], Vec::as_slice);
+            works.push(fragment_work(&placed, place, inputs, run, formats, usage, cut)?);
+        }
+        Ok(Rows::of(self.launch(works, cut).await?, run, formats))
+    }
+
+    /// Each shard has a statement of its own, whose text recurs whenever it gets as many rows.
+    async fn start_insert(
+        &mut self,
+        [head, tail]: [&Sql; 2],
+        rows: &[Sql],
+        shards: &[(Shard, Vec<usize>)],
+        run: &mut Execution<'_>,
+        formats: &Formats,
+    ) -> SqlResult<Rows> {
+        let mut works = Vec::new();
+        for local in shards.chunk_by(|(one, _), (next, _)| one.group == next.group) {
+            let group = local[0].0.group;
+            self.load_types(run, group, formats).await?;
+            let (mut statements, mut mask) = (Vec::with_capacity(local.len()), 0);
+            for (shard, positions) in local {
+                let mut renderer = Renderer::new(run, group, &[]);
+                renderer.sql(head, Some(shard));
+                for (index, &position) in positions.iter().enumerate() {
+                    renderer.text(if index == 0 { "" } else { ", " });
+                    renderer.sql(&rows[position], Some(shard));
+                }
+                renderer.sql(tail, Some(shard));
+                statements.push(renderer.finish(formats)?);
+                mask |= shard_bit(shard.id.0);
+            }
+            works.push(run.work(group, mask, Access::TopLevelWrite, statements));
+        }
+        let mut returned = Rows::of(self.launch(works, Cut::None).await?, run, formats);
+        if shards.len() > 1 && !run.column_types.is_empty() {
+            returned.order = shards.iter().flat_map(|(_, positions)| positions).copied().collect();
+        }
+        Ok(returned)
+    }
+
+    /// Fetches the group's type numbers, if the parameters or the binary results have any that differ from home's.
+    pub async fn load_types(&mut self, run: &mut Execution<'_>, group: GroupId, formats: &Formats) -> SqlResult<()> {
+        let has_users = || run.parameters.iter().any(|parameter| is_users(parameter.type_id));
+        let is_loaded = group == GroupId::HOME || run.types.iter().any(|(known, _)| *known == group);
+        if !is_loaded && (has_users() || !rows::embedding(run, formats).is_empty()) {
+            run.types.push((group, Box::pin(self.type_map(group)).await?));
+        }
+        Ok(())
+    }
+
+    /// PostgreSQL's plan for the first task of a fragment that has no inputs. `prefix` is the `EXPLAIN`.
+    pub async fn explain_one_task(&mut self, placed: &Placed<'_>, run: &mut Execution<'_>, prefix: &str) -> SqlResult<Vec<String>> {
+        let place = &placed.places[0];
+        self.load_types(run, place.group, &Formats::default()).await?;
+        let mut renderer = Renderer::new(run, place.group, &[]);
+        renderer.text(prefix);
+        renderer.sql(placed.sql, place.shards.first());
+        let explain = Statement { reuse: 0, ..renderer.finish(&Formats::default())? };
+        let replies = self.collect_work(vec![Work::new(place.group, Origin::Planning, vec![explain])]).await?;
+        Ok(replies.into_iter().flat_map(|reply| reply.rows).flatten().flatten().collect())
+    }
+}
+
+fn fragment_work(
+    placed: &Placed,
+    place: &Place,
+    inputs: &[Delivered],
+    run: &Execution,
+    formats: &Formats,
+    usage: Usage,
+    cut: Cut,
+) -> SqlResult<Work> {
+    let renderer = || Renderer::new(run, place.group, inputs);
+    let work = |statements| run.work(place.group, place.mask(), placed.access, statements);
+    let is_alone = place.shards.len() <= 1 && cut == Cut::None;
+    match placed.access {
+        Access::Write { returning } if !is_alone => {
+            let mut renderer = renderer();
+            renderer.writes(placed.sql, place, returning, cut == Cut::AtMark);
+            let statement = if returning { renderer.finish(formats) } else { renderer.finish(&Formats::default()) };
+            Ok(Work { counts_in_row: !returning, ..work(vec![statement?]) })
+        }
+        Access::Write { .. } | Access::TopLevelWrite => {
+            let statements = place.tasks().map(|shard| {
+                let mut renderer = renderer();
+                renderer.sql(placed.sql, shard);
+                renderer.finish(formats)
+            });
+            Ok(work(statements.collect::<SqlResult<_>>()?))
+        }
+        Access::Read => {
+            let mut renderer = renderer();
+            if let Usage::After(prefix) = usage {
+                renderer.text(prefix);
+            }
+            renderer.union(placed.sql, place);
+            let statement = renderer.finish(formats)?;
+            Ok(match usage {
+                Usage::Run => work(vec![statement]),
+                Usage::Limited { portal, limit } => work(vec![Statement { portal: portal.into(), row_limit: limit, ..statement }]),
+                Usage::Open { portal } => work(vec![Statement { action: Action::Open.into(), portal: portal.into(), ..statement }]),
+                // A held cursor outlives its transaction.
+                Usage::After(_) => work(vec![Statement { reuse: 0, ..statement }]).opaque(),
+            })
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The values that a plan leaves to the coordinator: the time, and the next values of sequences.
+
+use super::{Call, Execution, Executor, Origin};
+use bytes::Bytes;
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::ids::GroupId;
+use howdah_common::quote;
+use howdah_planner::plan::{Parameter, Supplied};
+
+const INT8: u32 = 20;
+const TIMESTAMPTZ: u32 = 1184;
+/// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
+const EPOCH: u64 = 946_684_800_000_000;
+const NOW: &str = "SELECT pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.now()), 'hex')";
+const DRAW: &str = "SELECT pg_catalog.nextval(id) FROM pg_catalog.unnest($1::pg_catalog.regclass[]) id";
+
+/// A parameter that is NULL for as long as a group's own clock will do.
+pub struct Clock {
+    parameter: usize,
+    is_transactions: bool,
+}
+
+fn time(microseconds: u64) -> Bytes {
+    Bytes::copy_from_slice(&microseconds.saturating_sub(EPOCH).to_be_bytes())
+}
+
+impl Executor {
+    /// A statement that is only explained draws from no sequence.
+    pub async fn supply(&mut self, run: &mut Execution<'_>, supplied: &[Supplied], will_run: bool) -> SqlResult<()> {
+        let sequences = supplied.iter().filter_map(|value| match value {
+            Supplied::NextValue { sequence } => Some(*sequence),
+            Supplied::TransactionTime | Supplied::StatementTime => None,
+        });
+        let sequences: Vec<_> = sequences.filter(|_| will_run).collect();
+        let mut drawn = self.draw(&sequences).await?.into_iter();
+        for value in supplied {
+            run.parameters.push(match value {
+                Supplied::NextValue { .. } => Parameter { type_id: INT8, binary: false, value: Some(drawn.next().unwrap_or("1".into())) },
+                Supplied::TransactionTime | Supplied::StatementTime => {
+                    let is_transactions = *value == Supplied::TransactionTime;
+                    run.clocks.push(Clock { parameter: run.parameters.len(), is_transactions });
+                    Parameter { type_id: TIMESTAMPTZ, binary: true, value: None }
+                }
+            });
+        }
+        Ok(())
+    }
+
+    async fn draw(&mut self, sequences: &[u32]) -> SqlResult<Vec<Bytes>> {
+        if sequences.is_empty() {
+            return Ok(Vec::new());
+        }
+        let ids: Vec<_> = sequences.iter().map(u32::to_string).collect();
+        let call = Call::new(Origin::Aside, DRAW).bind(quote::array(ids.iter().map(|id| Some(id.as_str()))));
+        let reply = self.call(GroupId::HOME, call.staying_prepared()).await?;
+        Ok(reply.rows.into_iter().flatten().flatten().map(Bytes::from).collect())
+    }
+
+    /// Whether a statement that runs in this one group can use its clock. The transaction's time is that of its first
+    /// group, where defaults and triggers then agree with it, unless it began in several at once.
+    pub(super) fn keeps_clock(&self, only_group: Option<GroupId>) -> bool {
+        let first = self.transaction.first_group();
+        self.transaction.time.is_none() && only_group.is_some() && (first.is_none() || first == only_group)
+    }
+
+    /// Gives the statement times that hold in every group.
+    pub(super) async fn fix_clock(&mut self, run: &mut Execution<'_>) -> SqlResult<()> {
+        for clock in std::mem::take(&mut run.clocks) {
+            let value = if clock.is_transactions { self.transaction_time().await? } else { time(self.attempt.began) };
+            run.parameters[clock.parameter].value = Some(value);
+        }
+        Ok(())
+    }
+
+    async fn transaction_time(&mut self) -> SqlResult<Bytes> {
+        let value = match (self.transaction.time.take(), self.transaction.first_group()) {
+            (Some(known), _) => known,
+            (None, None) => time(self.attempt.began),
+            (None, Some(group)) => {
+                let reply = self.call(group, Call::new(Origin::Planning, NOW).staying_prepared()).await?;
+                let unreadable = |_| SqlError::raised(SqlState::INTERNAL_ERROR, "a worker's time is unreadable");
+                hex::decode(reply.value()).map_err(unreadable)?.into()
+            }
+        };
+        Ok(self.transaction.time.insert(value).clone())
+    }
+}

@@ -1,0 +1,116 @@
+//! The sessions of this coordinator, as other tasks reach them.
+
+use howdah_common::ids::{CoordinatorId, DatabaseId, TransactionId};
+use howdah_proto::sessions::sessions_server::{Sessions, SessionsServer};
+use howdah_proto::sessions::{CancelRequest, Cancelled};
+use howdah_proto::tasks::Event;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tonic::{Request, Response, Status};
+
+/// A session's number is its process id to the client. The bits above these name its coordinator.
+const SERIAL_BITS: u32 = 24;
+
+pub enum Inbound {
+    Event(Event),
+    /// One of the streams to the workers has ended.
+    LinkLost,
+    Interrupt(Interrupt),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Interrupt {
+    Cancel,
+    Deadlock(TransactionId),
+}
+
+pub struct Handle {
+    pub number: u32,
+    pub secret: i32,
+    pub activity: Mutex<Activity>,
+    /// Bounded by each lease's credit.
+    inbox: UnboundedSender<Inbound>,
+}
+
+#[derive(Clone, Default)]
+pub struct Activity {
+    pub database: DatabaseId,
+    pub transaction: TransactionId,
+    /// When the running statement began, in microseconds since 1970.
+    pub busy_since: Option<u64>,
+}
+
+pub struct Registry {
+    coordinator: CoordinatorId,
+    table: Mutex<Table>,
+}
+
+struct Table {
+    sessions: FxHashMap<u32, Arc<Handle>>,
+    serial: u32,
+}
+
+pub fn coordinator_of(session: u32) -> CoordinatorId {
+    CoordinatorId((session >> SERIAL_BITS).into())
+}
+
+impl Handle {
+    pub fn send(&self, inbound: Inbound) {
+        self.inbox.send(inbound).ok();
+    }
+}
+
+impl Registry {
+    pub fn new(coordinator: CoordinatorId) -> Self {
+        Registry { coordinator, table: Mutex::new(Table { sessions: FxHashMap::default(), serial: rand::random() }) }
+    }
+
+    pub fn add(&self) -> (Arc<Handle>, UnboundedReceiver<Inbound>) {
+        let mut table = self.table.lock();
+        let number = loop {
+            table.serial = table.serial.wrapping_add(1) % (1 << SERIAL_BITS);
+            let number = (self.coordinator.0 as u32) << SERIAL_BITS | table.serial;
+            if !table.sessions.contains_key(&number) {
+                break number;
+            }
+        };
+        let (inbox, receiver) = unbounded_channel();
+        let handle = Arc::new(Handle { number, secret: rand::random(), activity: Mutex::default(), inbox });
+        table.sessions.insert(number, handle.clone());
+        (handle, receiver)
+    }
+
+    pub fn remove(&self, session: u32) {
+        self.table.lock().sessions.remove(&session);
+    }
+
+    pub fn sessions(&self) -> Vec<Arc<Handle>> {
+        self.table.lock().sessions.values().cloned().collect()
+    }
+
+    pub fn deliver(&self, session: u32, inbound: Inbound) {
+        if let Some(handle) = self.table.lock().sessions.get(&session) {
+            handle.send(inbound);
+        }
+    }
+
+    pub fn cancel(&self, session: u32, secret: i32) {
+        if let Some(handle) = self.table.lock().sessions.get(&session).filter(|handle| handle.secret == secret) {
+            handle.send(Inbound::Interrupt(Interrupt::Cancel));
+        }
+    }
+}
+
+pub fn service(registry: Arc<Registry>) -> SessionsServer<Registry> {
+    SessionsServer::from_arc(registry)
+}
+
+#[tonic::async_trait]
+impl Sessions for Registry {
+    async fn cancel(&self, request: Request<CancelRequest>) -> Result<Response<Cancelled>, Status> {
+        Registry::cancel(self, request.get_ref().session, request.get_ref().secret);
+        Ok(Response::new(Cancelled {}))
+    }
+}

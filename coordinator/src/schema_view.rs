@@ -1,0 +1,81 @@
+//! Keeps a coordinator's view of the schema as new as its workers'.
+//!
+//! The home group's decision row settles a schema change, and Raft only records the outcome. So a coordinator that
+//! meets a pending change can learn the outcome and go on, even with no quorum.
+
+use crate::Coordinator;
+use howdah_common::catalog::{Catalog, PendingChange};
+use howdah_common::error::SqlResult;
+use howdah_common::ids::{GroupId, SchemaVersion};
+use howdah_proto::tasks::PreparedName;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// How long a follower is given to hear what the leader has committed, before it asks.
+const REPLICATION_LAG: Duration = Duration::from_millis(200);
+/// How long a pending change is left to its own coordinator. Asking for its outcome aborts it.
+const COMMIT_TIME: Duration = Duration::from_secs(5);
+
+impl Coordinator {
+    pub fn view(&self) -> Arc<Catalog> {
+        let replicated = self.catalog.current();
+        match &*self.settled_here.lock() {
+            Some(settled) if settled.schema_version > replicated.schema_version => settled.clone(),
+            _ => replicated,
+        }
+    }
+
+    /// Returns once the view has a version that some worker has reached.
+    pub async fn reach(&self, version: SchemaVersion) -> SqlResult<()> {
+        if self.view().schema_version >= version {
+            return Ok(());
+        }
+        let pending = |catalog: &Catalog| catalog.pending.clone().filter(|pending| pending.version == version);
+        let is_known = |catalog: &Arc<Catalog>| catalog.schema_version >= version || pending(catalog).is_some();
+        if timeout(REPLICATION_LAG, self.catalog.watch().wait_for(is_known)).await.is_err() {
+            self.catalog.refresh().await?;
+        }
+        if let Some(pending) = pending(&self.catalog.current()) {
+            self.settle_here(version, self.has_committed(GroupId::HOME, &pending.prepared_name).await?);
+        }
+        Ok(())
+    }
+
+    /// Asks a transaction's decider. One that has not committed then never can.
+    pub async fn has_committed(&self, decider: GroupId, prepared_name: &str) -> SqlResult<bool> {
+        let name = PreparedName { name: prepared_name.into() };
+        Ok(self.ask_worker(decider, |mut worker| async move { worker.resolve(name).await }).await?.committed)
+    }
+
+    pub async fn settle(&self, version: SchemaVersion, committed: bool) -> SqlResult<()> {
+        self.settle_here(version, committed);
+        self.catalog.settle(version, committed).await
+    }
+
+    fn settle_here(&self, version: SchemaVersion, committed: bool) {
+        let mut catalog = Catalog::clone(&self.catalog.current());
+        catalog.settle(version, committed);
+        let mut settled = self.settled_here.lock();
+        settled.take_if(|known| known.schema_version < catalog.schema_version);
+        settled.get_or_insert_with(|| Arc::new(catalog));
+    }
+
+    /// Waits for a pending change to end, and ends it if its own coordinator does not.
+    pub async fn await_settlement(&self, pending: &PendingChange) -> SqlResult<()> {
+        let is_settled = |catalog: &Arc<Catalog>| catalog.schema_version >= pending.version;
+        if timeout(COMMIT_TIME, self.catalog.watch().wait_for(is_settled)).await.is_ok() {
+            return Ok(());
+        }
+        self.settle(pending.version, self.has_committed(GroupId::HOME, &pending.prepared_name).await?).await
+    }
+}
+
+pub async fn settle_abandoned_changes(coordinator: Arc<Coordinator>) {
+    let mut catalog = coordinator.catalog.watch();
+    while let Ok(Some(pending)) = catalog.wait_for(|now| now.pending.is_some()).await.map(|now| now.pending.clone()) {
+        if let Err(error) = coordinator.await_settlement(&pending).await {
+            tracing::warn!(version = %pending.version, "cannot yet settle a schema change: {error}");
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! A session's transaction, which holds one lease on each group that it has used.
+//!
+//! A group hears of `BEGIN`, modes and savepoints only with its next task, so they cost no round trip of their own.
+
+mod commit;
+mod control;
+mod deadlock;
+mod isolation;
+mod schema_change;
+
+pub use deadlock::end_deadlocks;
+pub use isolation::Isolation;
+
+use crate::executor::{Settings, Writing, fixed};
+use crate::link::LeaseId;
+use bytes::Bytes;
+use howdah_common::catalog::{Catalog, Change};
+use howdah_common::ids::{GroupId, TransactionId};
+use howdah_proto::tasks::Statement;
+use std::sync::Arc;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Block {
+    /// A statement that runs in one group commits by itself.
+    None,
+    /// It ends with the client's query string, or at its next Sync.
+    Implicit,
+    Explicit,
+}
+
+pub struct Transaction {
+    pub id: TransactionId,
+    pub block: Block,
+    pub has_failed: bool,
+    /// Its `now()`, once that is needed in more than one group.
+    pub time: Option<Bytes>,
+    /// The catalog when it took a snapshot that lasts.
+    pub snapshot: Option<Arc<Catalog>>,
+    /// Present if it has changed the schema, even in a way that Raft does not record.
+    pub changes: Option<Vec<Change>>,
+    /// It sees names that other sessions do not.
+    pub has_own_names: bool,
+    pub settings_at_start: Arc<Settings>,
+    pub setting_changes: SettingChanges,
+    pub scratch_leases: Vec<LeaseId>,
+    isolation: Option<Isolation>,
+    /// The one group of a serializable transaction.
+    serial_group: Option<GroupId>,
+    /// What each group must hear after `BEGIN`, in order.
+    history: Vec<Milestone>,
+    /// The modes of the transaction before, for `AND CHAIN`.
+    last_modes: (Vec<Milestone>, Option<Isolation>),
+    /// In the order in which they joined.
+    participants: Vec<Participant>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct SettingChanges {
+    /// Some may end with the transaction.
+    pub local: bool,
+    /// Some may outlast it.
+    pub lasting: bool,
+}
+
+enum Milestone {
+    Mode(String),
+    Savepoint(Savepoint),
+}
+
+struct Savepoint {
+    name: String,
+    settings: Arc<Settings>,
+    /// How many changes to the schema came before it, if any did.
+    changes: Option<usize>,
+}
+
+pub struct Participant {
+    group: GroupId,
+    lease: LeaseId,
+    /// How many statements it has run of `BEGIN` and then the history.
+    briefed: usize,
+    wrote: Wrote,
+    /// The mask of the shards that it may have written.
+    shards: u64,
+    is_lost: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Wrote {
+    No,
+    Perhaps,
+    Yes,
+}
+
+/// Savepoints are named by their place in the history, so users' names never reach a worker.
+fn savepoint_sql(verb: &str, position: usize) -> String {
+    format!("{verb} howdah_{position}")
+}
+
+impl Transaction {
+    pub fn new(id: TransactionId, settings: Arc<Settings>) -> Self {
+        Transaction {
+            id,
+            block: Block::None,
+            has_failed: false,
+            time: None,
+            snapshot: None,
+            changes: None,
+            has_own_names: false,
+            settings_at_start: settings,
+            setting_changes: SettingChanges::default(),
+            scratch_leases: Vec::new(),
+            isolation: None,
+            serial_group: None,
+            history: Vec::new(),
+            last_modes: Default::default(),
+            participants: Vec::new(),
+        }
+    }
+
+    /// Begins the next one.
+    pub fn renew(&mut self, id: TransactionId, settings: Arc<Settings>) {
+        (self.id, self.settings_at_start, self.setting_changes) = (id, settings, SettingChanges::default());
+        (self.time, self.has_own_names) = (None, false);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.block != Block::None
+    }
+
+    pub fn open_implicitly(&mut self) {
+        if self.block == Block::None {
+            self.block = Block::Implicit;
+        }
+    }
+
+    pub fn overlay(&self, mut catalog: Arc<Catalog>) -> Arc<Catalog> {
+        self.changes.iter().flatten().for_each(|change| Arc::make_mut(&mut catalog).apply(change));
+        catalog
+    }
+
+    pub fn participant(&mut self, group: GroupId) -> Option<&mut Participant> {
+        self.participants.iter_mut().find(|participant| participant.group == group)
+    }
+
+    pub fn first_group(&self) -> Option<GroupId> {
+        self.participants.first().map(|participant| participant.group)
+    }
+
+    /// Where work that any group can do costs least.
+    pub fn preferred_group(&self) -> Option<GroupId> {
+        self.serial_group.or_else(|| self.first_group())
+    }
+
+    pub fn admit(&mut self, group: GroupId, lease: LeaseId) {
+        self.participants.push(Participant { group, lease, briefed: 0, wrote: Wrote::No, shards: 0, is_lost: false });
+    }
+
+    /// If the group takes part, puts what it has yet to hear before `statements`. Returns its lease and their number.
+    pub fn brief(&mut self, group: GroupId, statements: &mut Vec<Statement>) -> Option<(LeaseId, usize)> {
+        let &mut Participant { lease, briefed, .. } = self.participant(group)?;
+        let unheard = (briefed..=self.history.len()).map(|position| match position.checked_sub(1).map(|at| &self.history[at]) {
+            None => fixed("BEGIN"),
+            Some(Milestone::Mode(sql)) => fixed(sql),
+            Some(Milestone::Savepoint(_)) => fixed(&savepoint_sql("SAVEPOINT", position)),
+        });
+        let before = statements.len();
+        statements.splice(0..0, unheard);
+        Some((lease, statements.len() - before))
+    }
+
+    pub fn note_briefed(&mut self, group: GroupId) {
+        self.participant(group).into_iter().for_each(|participant| participant.briefed += 1);
+    }
+
+    pub fn note_work(&mut self, group: GroupId, writing: Writing, shards: u64) {
+        if let Some(participant) = self.participant(group).filter(|_| writing != Writing::No) {
+            participant.shards |= shards;
+            if writing == Writing::Perhaps && participant.wrote == Wrote::No {
+                participant.wrote = Wrote::Perhaps;
+            }
+        }
+    }
+
+    pub fn note_written(&mut self, group: GroupId) {
+        self.participant(group).into_iter().for_each(|participant| participant.wrote = Wrote::Yes);
+    }
+
+    pub fn is_begun_on(&self, lease: LeaseId) -> bool {
+        self.participants.iter().any(|participant| participant.lease == lease && participant.briefed > 0)
+    }
+
+    /// A lease has ended. Unless that was before its `BEGIN`, the transaction can only roll back.
+    pub fn note_ended(&mut self, lease: LeaseId) {
+        self.participants.retain_mut(|participant| {
+            participant.is_lost |= participant.lease == lease;
+            participant.lease != lease || participant.briefed > 0
+        });
+    }
+}
