@@ -88,7 +88,9 @@ impl Coordinator {
         F: Future<Output = Result<Response<T>, Status>>,
     {
         let reply = call(self.links.client(group, &self.catalog.current())?).await;
-        reply.map(Response::into_inner).map_err(|status| SqlError::WorkerUnavailable { group, cause: status.message().into() })
+        reply
+            .map(Response::into_inner)
+            .map_err(|status| SqlError::WorkerUnavailable { group, cause: status.message().into() })
     }
 
     /// Makes a call to every worker. One that does not answer promptly has no reply.
@@ -121,7 +123,8 @@ impl Coordinator {
         statuses.collect()
     }
 
-    pub async fn cancel(&self, session: u32, secret: i32) {
+    pub async fn cancel(&self, process_id: i32, secret: i32) {
+        let session = process_id.cast_unsigned();
         match self.peers.get(&registry::coordinator_of(session)) {
             Some(peer) => drop(peer.clone().cancel(CancelRequest { session, secret }).await),
             None => self.registry.cancel(session, secret),

@@ -14,9 +14,9 @@ const WRITE_SIZE: usize = 32 << 10;
 /// A buffer that has grown past this is not kept while the session is idle.
 const KEPT_BUFFER: usize = 32 << 10;
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 
 pub struct Client {
     stream: Box<dyn Stream>,
@@ -154,7 +154,9 @@ impl Client {
                 frontend::FLUSH | frontend::SYNC => {}
                 _ => {
                     self.is_broken = true;
-                    return Err(protocol_violation(format!("unexpected message type 0x{tag:02X} during COPY from stdin")));
+                    return Err(protocol_violation(format!(
+                        "unexpected message type 0x{tag:02X} during COPY from stdin"
+                    )));
                 }
             }
         }

@@ -81,7 +81,8 @@ async fn serve(config: &Config, identity: NodeIdentity, supervisor: &Supervisor)
         recovered: SetOnce::new(),
     });
 
-    let listener = TcpListener::bind(config.listen).await.with_context(|| format!("cannot listen on {}", config.listen))?;
+    let listener =
+        TcpListener::bind(config.listen).await.with_context(|| format!("cannot listen on {}", config.listen))?;
     tracing::info!(name = config.name, address = %config.listen, "listening");
     // Recovery asks other workers for outcomes while they ask this one, so it runs beside the server.
     tokio::spawn(commit::recover_and_sweep(worker.clone()));

@@ -104,7 +104,9 @@ fn line_number(context: &str, table: &str) -> Option<Range<usize>> {
     let opening = format!("COPY {table}, ");
     let (at, _) = context.match_indices(&opening).find(|&(at, _)| at == 0 || context[..at].ends_with('\n'))?;
     let rest = context[at + opening.len()..].trim_start_matches(|character: char| !character.is_ascii_digit());
-    Some(context.len() - rest.len()..context.len() - rest.trim_start_matches(|digit: char| digit.is_ascii_digit()).len())
+    Some(
+        context.len() - rest.len()..context.len() - rest.trim_start_matches(|digit: char| digit.is_ascii_digit()).len(),
+    )
 }
 
 /// Where the context shows the whole line, shows it as the client sent it.

@@ -26,7 +26,10 @@ impl Column {
     /// `row` is without its line ending, and `seen` is its [mask](super::format::Characters::mask) or itself.
     pub fn read<'a>(self, format: &Format, row: &'a [u8], seen: &[u8]) -> Field<'a> {
         let Format::Delimited(dialect) = format else {
-            return frame::row_values(row).nth(self.position).flatten().map_or(Field::Null, |value| Field::Value(value.into()));
+            return frame::row_values(row)
+                .nth(self.position)
+                .flatten()
+                .map_or(Field::Null, |value| Field::Value(value.into()));
         };
         let Some(start) = start_of(dialect, seen, self.position) else { return Field::Null };
         let field = start..start + field_length(dialect, &seen[start..]);
@@ -45,7 +48,9 @@ impl Column {
 
 /// Where a field of a row starts, if the row has it.
 pub fn start_of(dialect: &Dialect, seen: &[u8], position: usize) -> Option<usize> {
-    (0..position).try_fold(0, |start, _| Some(start + field_length(dialect, &seen[start..]) + 1).filter(|&next| next <= seen.len()))
+    (0..position).try_fold(0, |start, _| {
+        Some(start + field_length(dialect, &seen[start..]) + 1).filter(|&next| next <= seen.len())
+    })
 }
 
 fn field_length(dialect: &Dialect, seen: &[u8]) -> usize {

@@ -62,7 +62,7 @@ impl Characters {
             if std::mem::take(&mut is_second) {
                 return byte | 0x80;
             }
-            is_second = !byte.is_ascii() && !(self == Characters::ShiftJis && (0xa1..=0xdf).contains(&byte));
+            is_second = !(byte.is_ascii() || self == Characters::ShiftJis && (0xa1..=0xdf).contains(&byte));
             byte
         };
         Some(bytes.iter().map(mask).collect())

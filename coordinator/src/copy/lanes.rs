@@ -71,7 +71,14 @@ impl<'a> Lanes<'a> {
         for shard in shards.iter().chain(shards.first()) {
             let group = shard.group;
             let lane = lanes.iter().position(|lane| lane.group == group).unwrap_or_else(|| {
-                lanes.push(Lane { group, queues: vec![], held: 0, in_flight: None, has_savepoint: false, has_failed: false });
+                lanes.push(Lane {
+                    group,
+                    queues: vec![],
+                    held: 0,
+                    in_flight: None,
+                    has_savepoint: false,
+                    has_failed: false,
+                });
                 lanes.len() - 1
             });
             lanes[lane].queues.push(queues.len());
@@ -143,7 +150,10 @@ impl<'a> Lanes<'a> {
                 return Ok(());
             }
             return Err(SqlError::unsupported(
-                format!("one COPY into a distributed table with a foreign key to itself may load at most {} MB", MAX_HELD_BYTES >> 20),
+                format!(
+                    "one COPY into a distributed table with a foreign key to itself may load at most {} MB",
+                    MAX_HELD_BYTES >> 20
+                ),
                 "Split the file, or add the foreign key after loading.",
             ));
         }
@@ -193,7 +203,8 @@ impl<'a> Lanes<'a> {
             }
             let Some((queue, batch)) = self.take_batch(index) else { continue };
             let clauses = &self.clauses[usize::from(queue + 1 == self.queues.len())];
-            let mut call = copy_call(format!("COPY {} {clauses}", self.queues[queue].table), batch.data.clone(), self.is_opaque);
+            let mut call =
+                copy_call(format!("COPY {} {clauses}", self.queues[queue].table), batch.data.clone(), self.is_opaque);
             let lane = &mut self.lanes[index];
             if std::mem::take(&mut lane.has_failed) {
                 call = call.after("ROLLBACK TO howdah_copy");
@@ -214,11 +225,14 @@ impl<'a> Lanes<'a> {
     /// The fullest queue's rows. Once the load has failed, the earliest rows that could still change its error.
     fn take_batch(&mut self, index: usize) -> Option<(usize, Batch)> {
         let lane = &mut self.lanes[index];
-        let waiting = lane.queues.iter().map(|&queue| (queue, &self.queues[queue])).filter(|(_, queue)| !queue.lines.is_empty());
+        let waiting =
+            lane.queues.iter().map(|&queue| (queue, &self.queues[queue])).filter(|(_, queue)| !queue.lines.is_empty());
         let chosen = match &self.failure {
             None => waiting.max_by_key(|(_, queue)| queue.size()),
             Some(_) if lane.has_failed && !lane.has_savepoint => None,
-            Some(failure) => waiting.min_by_key(|(_, queue)| queue.lines[0]).filter(|(_, queue)| queue.lines[0] <= failure.noticed),
+            Some(failure) => {
+                waiting.min_by_key(|(_, queue)| queue.lines[0]).filter(|(_, queue)| queue.lines[0] <= failure.noticed)
+            }
         };
         let Some((chosen, _)) = chosen else {
             lane.held = 0;
@@ -226,7 +240,10 @@ impl<'a> Lanes<'a> {
         };
         let queue = &mut self.queues[chosen];
         lane.held -= queue.size();
-        Some((chosen, Batch { data: std::mem::take(&mut queue.data).freeze(), lines: std::mem::take(&mut queue.lines) }))
+        Some((
+            chosen,
+            Batch { data: std::mem::take(&mut queue.data).freeze(), lines: std::mem::take(&mut queue.lines) },
+        ))
     }
 
     /// Waits for whichever batch ends first.

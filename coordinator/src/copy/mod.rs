@@ -61,7 +61,8 @@ pub async fn load(executor: &mut Executor, statement: &Statement, plan: &CopyIn)
         executor.call(first.group, copy_call(options.header_sql(&first_name), header, plan.opaque)).await?;
     }
 
-    let layout = Layout { table: &plan.name, format: &format, columns: plan.columns.len(), filled: plan.defaults.len() };
+    let layout =
+        Layout { table: &plan.name, format: &format, columns: plan.columns.len(), filled: plan.defaults.len() };
     let mut lanes = Lanes::new(plan, &options, &encodings.file, &colocation.shards, layout);
     let router = Router::new(plan, &options, &encodings, &colocation, layout);
     if let Err(error) = stream(executor, input, splitter, &router, &mut lanes).await {
@@ -133,7 +134,12 @@ impl Input {
         Ok(())
     }
 
-    async fn header(&mut self, executor: &mut Executor, format: &Format, splitter: &mut Splitter<'_>) -> SqlResult<Bytes> {
+    async fn header(
+        &mut self,
+        executor: &mut Executor,
+        format: &Format,
+        splitter: &mut Splitter<'_>,
+    ) -> SqlResult<Bytes> {
         loop {
             self.fill(executor).await?;
             let mask = format.mask(&self.bytes);
@@ -159,7 +165,8 @@ struct Encodings {
 }
 
 async fn settings(executor: &mut Executor, group: GroupId, options: &Options<'_>) -> SqlResult<(Format, Encodings)> {
-    let call = Call::new(Origin::Planning, SETTINGS_SQL).bind(options.encoding().unwrap_or_default()).bind(options.null());
+    let call =
+        Call::new(Origin::Planning, SETTINGS_SQL).bind(options.encoding().unwrap_or_default()).bind(options.null());
     let reply = executor.call(group, call).await?;
     let read = || {
         let [Some(file), Some(database), Some(version), Some(null)] = &reply.rows.first()?[..] else { return None };

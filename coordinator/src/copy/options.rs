@@ -43,7 +43,8 @@ impl<'a> Options<'a> {
             depth += i32::from(pair[0].token() == Token::Ascii40) - i32::from(pair[0].token() == Token::Ascii41);
             (depth == 0 && pair[0].token() != Token::Ascii46).then(|| (pair[1].token(), pair[1].start as usize))
         });
-        let (_, name_end) = outermost.find(|(kind, _)| matches!(kind, Token::Ascii40 | Token::From)).ok_or_else(unreadable)?;
+        let (_, name_end) =
+            outermost.find(|(kind, _)| matches!(kind, Token::Ascii40 | Token::From)).ok_or_else(unreadable)?;
         let filter = outermost.find(|(kind, _)| *kind == Token::Where).map_or("", |(_, start)| &text[start..]);
         let matches = options
             .iter()
@@ -193,7 +194,9 @@ fn node_word(node: Option<&NodeEnum>) -> String {
         Some(NodeEnum::Float(float)) => float.fval.clone(),
         Some(NodeEnum::Boolean(boolean)) => boolean.boolval.to_string(),
         Some(NodeEnum::AStar(_)) => "*".into(),
-        Some(NodeEnum::List(list)) => list.items.iter().map(|item| node_word(item.node.as_ref())).collect::<Vec<_>>().join("."),
+        Some(NodeEnum::List(list)) => {
+            list.items.iter().map(|item| node_word(item.node.as_ref())).collect::<Vec<_>>().join(".")
+        }
         _ => String::new(),
     }
 }

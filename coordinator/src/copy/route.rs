@@ -115,7 +115,10 @@ impl<'a> Router<'a> {
             Field::Value(key) => Ok(Some(key)),
             Field::Spelt(key) if !self.is_transcoded() => Ok(Some(key.into())),
             Field::Spelt(_) => Err(SqlError::unsupported(
-                format!("the shard key on line {} has an escaped byte above 127, in a file of another encoding than the database's", row.line),
+                format!(
+                    "the shard key on line {} has an escaped byte above 127, in a file of another encoding than the database's",
+                    row.line
+                ),
                 "Write the character itself, or convert the file to the database's encoding.",
             )),
         }
@@ -145,7 +148,8 @@ impl<'a> Router<'a> {
             opening = "ROLLBACK TO howdah_keys";
             match executor.finish(GroupId::HOME).await {
                 Ok(reply) => {
-                    let read: Option<Vec<i32>> = reply.rows.iter().map(|row| row.first()?.as_ref()?.parse().ok()).collect();
+                    let read: Option<Vec<i32>> =
+                        reply.rows.iter().map(|row| row.first()?.as_ref()?.parse().ok()).collect();
                     hashes.extend(read.ok_or_else(|| unexpected("a key's hash is not a number"))?);
                     keys = &keys[tried.len()..];
                 }
@@ -195,7 +199,8 @@ impl<'a> Router<'a> {
             evaluated.join(", ")
         );
         let reply = executor.call(GroupId::HOME, Call::client(sql).bind(rows)).await?;
-        let decode = |row: &Vec<Option<String>>| row.iter().map(|value| value.as_ref().map(hex::decode).transpose()).collect();
+        let decode =
+            |row: &Vec<Option<String>>| row.iter().map(|value| value.as_ref().map(hex::decode).transpose()).collect();
         reply.rows.iter().map(decode).collect::<Result<_, _>>().map_err(|_| unexpected("a default is not hexadecimal"))
     }
 

@@ -52,7 +52,8 @@ impl<'a> Splitter<'a> {
     /// How long the header at the start of a file is, or as much of it as shows what is wrong with it.
     pub fn header(&mut self, input: &[u8], at_end: bool) -> Option<usize> {
         if *self.format == Format::Binary {
-            let extension = int32_at(input, BINARY_HEADER.len() - 4).filter(|_| input[..SIGNATURE] == BINARY_HEADER[..SIGNATURE]);
+            let extension =
+                int32_at(input, BINARY_HEADER.len() - 4).filter(|_| input[..SIGNATURE] == BINARY_HEADER[..SIGNATURE]);
             let length = BINARY_HEADER.len() + extension.unwrap_or(0).max(0) as usize;
             return (at_end || length <= input.len()).then_some(length.min(input.len()));
         }

@@ -7,7 +7,13 @@ use bytes::{BufMut, BytesMut};
 use rand::prelude::*;
 
 pub fn text() -> Dialect {
-    Dialect { delimiter: b'\t', null: br"\N".into(), quoting: None, characters: Characters::Transparent, lax_end_marker: true }
+    Dialect {
+        delimiter: b'\t',
+        null: br"\N".into(),
+        quoting: None,
+        characters: Characters::Transparent,
+        lax_end_marker: true,
+    }
 }
 
 pub fn csv(escape: u8) -> Dialect {

@@ -36,7 +36,15 @@ impl Reply {
 impl Call {
     pub fn new(origin: Origin, sql: impl Into<String>) -> Self {
         let (sql, is_opaque) = (sql.into(), origin == Origin::Client);
-        Call { origin, sql, parameters: Vec::new(), preceded_by: None, copy_data: None, is_opaque, stays_prepared: false }
+        Call {
+            origin,
+            sql,
+            parameters: Vec::new(),
+            preceded_by: None,
+            copy_data: None,
+            is_opaque,
+            stays_prepared: false,
+        }
     }
 
     pub fn client(sql: impl Into<String>) -> Self {

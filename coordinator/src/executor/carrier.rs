@@ -1,6 +1,7 @@
 //! Sends work to its groups, on the transaction's leases or on passing ones.
 
-use super::flight::{Flight, Member, Unfinished};
+use super::events::Unfinished;
+use super::flight::{Flight, Member};
 use super::{Executor, Origin, Work, Writing};
 use crate::link::LeaseId;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
@@ -70,7 +71,10 @@ impl Executor {
             Some((lease, briefing)) => Member { briefing, ..Member::new(lease, group, origin) },
             None => {
                 task.release = true;
-                Member { commits: writing != Writing::No, ..Member::new(self.open_lease(group, Holding::Passing)?, group, origin) }
+                Member {
+                    commits: writing != Writing::No,
+                    ..Member::new(self.open_lease(group, Holding::Passing)?, group, origin)
+                }
             }
         };
         (member.writing, member.counts_in_row) = (writing, counts_in_row);
@@ -112,13 +116,13 @@ impl Executor {
 
     pub fn send_task(&mut self, member: &Member, task: Box<Task>) {
         let keeps_lease = !task.scratch_table.is_empty() || task.vote.is_some();
-        self.unfinished.push(Unfinished { lease: member.lease, keeps_lease });
+        self.unfinished.push(Unfinished { lease: member.lease, briefing: member.briefing, keeps_lease });
         self.leases.send_task(member.lease, task);
     }
 
     /// Sends a lease something other than a task, which it answers with its end.
     pub fn send_request(&mut self, lease: LeaseId, request: Kind) {
-        self.unfinished.push(Unfinished { lease, keeps_lease: false });
+        self.unfinished.push(Unfinished { lease, briefing: 0, keeps_lease: false });
         self.leases.request(lease, request);
     }
 

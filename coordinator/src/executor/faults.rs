@@ -32,7 +32,10 @@ pub fn present(error: Diagnostic, origin: Origin, interrupt: Option<Interrupt>) 
         return SqlError::unsupported(what, error.get(field::HINT).unwrap_or_default());
     }
     if origin != Origin::Internal && error.get(field::CONSTRAINT) == Some(PLACEMENT) {
-        return SqlError::unsupported("a trigger or a foreign key cannot change a shard key", "Set the key in the statement.");
+        return SqlError::unsupported(
+            "a trigger or a foreign key cannot change a shard key",
+            "Set the key in the statement.",
+        );
     }
     without_internals(error, origin).into()
 }
@@ -60,7 +63,10 @@ fn unqualified(text: &str) -> String {
     let mut parts = text.split(ShardSchema::PREFIX);
     let mut plain = parts.next().unwrap_or_default().to_owned();
     for part in parts {
-        match part.trim_start_matches(|character: char| character.is_ascii_digit() || character == '_').strip_prefix('.') {
+        match part
+            .trim_start_matches(|character: char| character.is_ascii_digit() || character == '_')
+            .strip_prefix('.')
+        {
             Some(rest) => plain.push_str(rest),
             None => plain.extend([ShardSchema::PREFIX, part]),
         }

@@ -72,7 +72,8 @@ impl Delivered {
         match &self.store {
             Store::Table(name) => write!(out, "howdah.{name}").ok(),
             Store::Arrays(arrays) => {
-                let calls: Vec<_> = (first..first + arrays.len()).map(|number| format!("pg_catalog.unnest(${number})")).collect();
+                let calls: Vec<_> =
+                    (first..first + arrays.len()).map(|number| format!("pg_catalog.unnest(${number})")).collect();
                 write!(out, "ROWS FROM ({}) AS input ({})", calls.join(", "), self.layout.names()).ok()
             }
         };
@@ -103,7 +104,10 @@ fn arrays(layout: &Layout, mut rows: &[u8]) -> Vec<Parameter> {
 
 impl<'a> Destinations<'a> {
     fn new(places: &'a [Place]) -> Self {
-        let shards = places.iter().enumerate().flat_map(|(index, place)| place.shards.iter().map(move |&shard| (shard, index, false)));
+        let shards = places
+            .iter()
+            .enumerate()
+            .flat_map(|(index, place)| place.shards.iter().map(move |&shard| (shard, index, false)));
         let mut shards: Vec<_> = shards.collect();
         shards.sort_by_key(|(shard, ..)| shard.min_hash);
         Destinations { places, shards }
@@ -148,7 +152,11 @@ impl Executor {
     }
 
     /// Returns the inputs of each place. Where rows go by hash, the shards that get none leave `placed`.
-    pub(super) async fn deliver(&mut self, placed: &mut Placed<'_>, run: &mut Execution<'_>) -> SqlResult<Vec<Vec<Delivered>>> {
+    pub(super) async fn deliver(
+        &mut self,
+        placed: &mut Placed<'_>,
+        run: &mut Execution<'_>,
+    ) -> SqlResult<Vec<Vec<Delivered>>> {
         let column_types = std::mem::take(&mut run.column_types);
         let (mut deliveries, mut leaves, mut nested) = (Vec::new(), Vec::new(), Vec::new());
         for (index, input) in placed.inputs.iter().enumerate() {
@@ -175,7 +183,8 @@ impl Executor {
         run.column_types = column_types;
 
         let is_hashed = deliveries.iter().any(|delivery| delivery.layout.is_hashed);
-        let used: Vec<_> = destinations.shards.iter().filter(|(.., has_rows)| *has_rows).map(|(shard, ..)| shard.id).collect();
+        let used: Vec<_> =
+            destinations.shards.iter().filter(|(.., has_rows)| *has_rows).map(|(shard, ..)| shard.id).collect();
         let mut delivered: Vec<_> = placed.places.iter().map(|_| Vec::new()).collect();
         for Delivery { layout, bins } in deliveries {
             for (inputs, bin) in delivered.iter_mut().zip(bins) {
@@ -197,7 +206,12 @@ impl Executor {
     }
 
     /// Each group reads its part of all these inputs in one statement, so that they share a snapshot.
-    async fn start_leaves(&mut self, leaves: &[(usize, Placed<'_>)], deliveries: &[Delivery], run: &mut Execution<'_>) -> SqlResult<Flight> {
+    async fn start_leaves(
+        &mut self,
+        leaves: &[(usize, Placed<'_>)],
+        deliveries: &[Delivery],
+        run: &mut Execution<'_>,
+    ) -> SqlResult<Flight> {
         let layouts: Vec<_> = leaves.iter().map(|(index, _)| &*deliveries[*index].layout).collect();
         let is_tagged = leaves.len() > 1;
         let formats = layouts.iter().flat_map(|layout| &layout.columns).map(|shape| shape.is_binary());
@@ -227,14 +241,21 @@ impl Executor {
     }
 
     /// Reads a flight that has the rows of the inputs in `read`.
-    async fn absorb(&mut self, mut flight: Flight, read: &[usize], deliveries: &mut [Delivery], destinations: &mut Destinations<'_>) -> SqlResult<()> {
+    async fn absorb(
+        &mut self,
+        mut flight: Flight,
+        read: &[usize],
+        deliveries: &mut [Delivery],
+        destinations: &mut Destinations<'_>,
+    ) -> SqlResult<()> {
         while let Some(piece) = self.pull(&mut flight).await? {
             let Piece::Rows { rows, .. } = piece else { continue };
             for row in frame::frames(&rows) {
                 let values = row.body().get(2..).unwrap_or_default();
                 let own = if let [only] = *read { Some((only, values)) } else { untag(values, deliveries, read) };
-                own.and_then(|(input, values)| destinations.add(&mut deliveries[input], values))
-                    .ok_or_else(|| SqlError::raised(SqlState::INTERNAL_ERROR, "a row of an input has no place to go"))?;
+                own.and_then(|(input, values)| destinations.add(&mut deliveries[input], values)).ok_or_else(|| {
+                    SqlError::raised(SqlState::INTERNAL_ERROR, "a row of an input has no place to go")
+                })?;
             }
             for Delivery { layout, bins } in deliveries.iter_mut() {
                 for (bin, place) in bins.iter_mut().zip(destinations.places) {

@@ -3,8 +3,10 @@
 //! A step is routed to groups (`route`) and becomes work for each (`steps`, `inputs`, `render`). The work is sent on
 //! leases (`carrier`), and what comes back is read as one flight (`flight`).
 
+mod agreement;
 mod call;
 mod carrier;
+mod events;
 mod faults;
 mod flight;
 mod inputs;
@@ -65,7 +67,7 @@ pub struct Executor {
     newest_version: SchemaVersion,
     names: scope::Names,
     /// The tasks that have not ended, and those of them that [`Executor::start`] began.
-    unfinished: Vec<flight::Unfinished>,
+    unfinished: Vec<events::Unfinished>,
     started: Vec<Flight>,
 }
 
@@ -86,7 +88,13 @@ struct Attempt {
 }
 
 impl Executor {
-    pub fn new(coordinator: Arc<Coordinator>, client: Client, role: String, database: String, settings: Settings) -> Self {
+    pub fn new(
+        coordinator: Arc<Coordinator>,
+        client: Client,
+        role: String,
+        database: String,
+        settings: Settings,
+    ) -> Self {
         let (planned, settings) = (coordinator.view(), Arc::new(settings));
         Executor {
             client,

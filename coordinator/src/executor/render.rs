@@ -32,7 +32,14 @@ enum Source {
 impl<'a> Renderer<'a> {
     pub fn new(run: &'a Execution<'a>, group: GroupId, inputs: &'a [Delivered]) -> Self {
         let types = run.types.iter().find(|(known, _)| *known == group).map(|(_, types)| &**types);
-        Renderer { run, types, inputs, text: String::with_capacity(256), parameters: Vec::new(), numbers: FxHashMap::default() }
+        Renderer {
+            run,
+            types,
+            inputs,
+            text: String::with_capacity(256),
+            parameters: Vec::new(),
+            numbers: FxHashMap::default(),
+        }
     }
 
     pub fn text(&mut self, text: &str) {
@@ -44,7 +51,8 @@ impl<'a> Renderer<'a> {
             match *part {
                 Part::Text(ref text) => self.text(text),
                 Part::ShardSchema(namespace) => {
-                    write!(self.text, "{}", ShardSchema(shard.map(|shard| shard.id).unwrap_or_default(), namespace)).ok();
+                    write!(self.text, "{}", ShardSchema(shard.map(|shard| shard.id).unwrap_or_default(), namespace))
+                        .ok();
                 }
                 Part::Parameter(index) => {
                     let number = self.number(Source::Parameter(index), &self.run.parameters[index..=index]);
@@ -81,7 +89,8 @@ impl<'a> Renderer<'a> {
         let (result, columns) = if returning { ("*", "*") } else { ("pg_catalog.count(*)", "") };
         write!(self.text, " SELECT {result} FROM (").ok();
         for index in 0..place.tasks().count() {
-            write!(self.text, "{}SELECT {columns} FROM howdah_{index}", if index == 0 { "" } else { " UNION ALL " }).ok();
+            write!(self.text, "{}SELECT {columns} FROM howdah_{index}", if index == 0 { "" } else { " UNION ALL " })
+                .ok();
         }
         self.text(if marks_snapshot { ") AS written WHERE (SELECT howdah.mark_snapshot())" } else { ") AS written" });
     }

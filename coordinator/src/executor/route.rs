@@ -13,7 +13,12 @@ use std::sync::Arc;
 pub enum Routed<'a> {
     Fragment(Placed<'a>),
     /// The rows of an `INSERT`, as their positions in `rows`, by group and shard.
-    Rows { head: &'a Sql, rows: &'a [Sql], tail: &'a Sql, shards: Vec<(Shard, Vec<usize>)> },
+    Rows {
+        head: &'a Sql,
+        rows: &'a [Sql],
+        tail: &'a Sql,
+        shards: Vec<(Shard, Vec<usize>)>,
+    },
 }
 
 /// A fragment, and where it runs.
@@ -71,13 +76,23 @@ fn by_group(shards: impl Iterator<Item = Shard>) -> Vec<Place> {
 }
 
 impl Executor {
-    pub async fn route<'a>(&mut self, mut step: &'a Step, command: Command, run: &mut Execution<'_>) -> SqlResult<Routed<'a>> {
+    pub async fn route<'a>(
+        &mut self,
+        mut step: &'a Step,
+        command: Command,
+        run: &mut Execution<'_>,
+    ) -> SqlResult<Routed<'a>> {
         loop {
             step = match step {
                 Step::Refuse { what, hint } => return Err(SqlError::unsupported(what, hint)),
                 Step::Run(fragment) => {
                     let places = self.places(&fragment.target, run).await?;
-                    return Ok(Routed::Fragment(Placed { sql: &fragment.sql, access: fragment.access, inputs: &fragment.inputs, places }));
+                    return Ok(Routed::Fragment(Placed {
+                        sql: &fragment.sql,
+                        access: fragment.access,
+                        inputs: &fragment.inputs,
+                        places,
+                    }));
                 }
                 Step::IfOneShard { colocation, keys, sql, otherwise } => {
                     let colocation = self.colocation(*colocation)?;
@@ -137,8 +152,11 @@ impl Executor {
     }
 
     pub fn colocation(&self, id: ColocationId) -> SqlResult<Arc<Colocation>> {
-        let found = self.planned_catalog().databases.get(&self.database).and_then(|it| it.colocations.get(&id).cloned());
-        found.ok_or_else(|| SqlError::raised(SqlState::INTERNAL_ERROR, format!("co-location {id} is not in the catalog")))
+        let found =
+            self.planned_catalog().databases.get(&self.database).and_then(|it| it.colocations.get(&id).cloned());
+        found.ok_or_else(|| {
+            SqlError::raised(SqlState::INTERNAL_ERROR, format!("co-location {id} is not in the catalog"))
+        })
     }
 
     /// `None` if some key says nothing about its shard.

@@ -29,7 +29,8 @@ impl Rows {
 
 /// Empty if no column needs its values rewritten.
 pub fn embedding(run: &Execution, formats: &Formats) -> Vec<u32> {
-    let types = || run.column_types.iter().enumerate().map(|(column, &id)| if formats.is_binary(column) { id } else { 0 });
+    let types =
+        || run.column_types.iter().enumerate().map(|(column, &id)| if formats.is_binary(column) { id } else { 0 });
     if types().any(may_embed) { types().collect() } else { Vec::new() }
 }
 
@@ -46,8 +47,12 @@ impl Executor {
         while let Some(piece) = self.pull(&mut rows.flight).await? {
             let Piece::Rows { member, rows: mut data, count } = piece else { continue };
             // A task that waited for a lock runs after the schema change that held it.
-            if rows.width > 0 && data.get(frame::HEADER..frame::HEADER + 2) != Some(&(rows.width as u16).to_be_bytes()) {
-                return Err(SqlError::unsupported("cached plan must not change result type", "Run the statement again."));
+            if rows.width > 0 && data.get(frame::HEADER..frame::HEADER + 2) != Some(&(rows.width as u16).to_be_bytes())
+            {
+                return Err(SqlError::unsupported(
+                    "cached plan must not change result type",
+                    "Run the statement again.",
+                ));
             }
             if let Some((_, types)) = rows.types.iter().find(|(group, _)| *group == rows.flight.members[member].group) {
                 let mut copy = BytesMut::from(data);

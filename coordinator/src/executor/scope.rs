@@ -81,7 +81,12 @@ impl Executor {
         let scope = if self.names.has_temporary_objects || self.transaction.has_own_names {
             scopes.make(rand::random())
         } else {
-            scopes.shared(Key { database: self.database, version, role: self.role.clone(), settings: self.settings.meaningful() })
+            scopes.shared(Key {
+                database: self.database,
+                version,
+                role: self.role.clone(),
+                settings: self.settings.meaningful(),
+            })
         };
         self.names.current = Some((scope.clone(), version, self.settings.clone()));
         scope

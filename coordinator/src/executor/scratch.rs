@@ -25,16 +25,26 @@ pub struct Scratch {
 impl Executor {
     pub(super) async fn open_scratch(&mut self, group: GroupId, layout: &Layout) -> SqlResult<Scratch> {
         let name = format!("scratch_{:032x}", rand::random::<u128>());
-        let columns = layout.columns.iter().enumerate().map(|(index, shape)| format!("c{} {}", index + 1, shape.carrier_name()));
-        let create = Call::internal(CREATE).bind(&self.planned.cluster_key.0).bind(&name).bind(columns.collect::<Vec<_>>().join(", "));
-        let copy = statement(&format!("COPY howdah.{name} FROM STDIN (FORMAT binary, FREEZE)"), &[], &Formats::default(), 0);
+        let columns =
+            layout.columns.iter().enumerate().map(|(index, shape)| format!("c{} {}", index + 1, shape.carrier_name()));
+        let create = Call::internal(CREATE)
+            .bind(&self.planned.cluster_key.0)
+            .bind(&name)
+            .bind(columns.collect::<Vec<_>>().join(", "));
+        let copy =
+            statement(&format!("COPY howdah.{name} FROM STDIN (FORMAT binary, FREEZE)"), &[], &Formats::default(), 0);
         let mut statements = vec![fixed("BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE")];
         statements.append(&mut create.into_work(group).statements);
         statements.push(Statement { action: Action::StreamIn.into(), ..copy });
 
         let member = Member::new(self.open_lease(group, Holding::Apart)?, group, Origin::Planning);
         self.transaction.scratch_leases.push(member.lease);
-        let task = Task { statements, settings: Some(self.settings.encoded()), scratch_table: name.clone(), ..Task::default() };
+        let task = Task {
+            statements,
+            settings: Some(self.settings.encoded()),
+            scratch_table: name.clone(),
+            ..Task::default()
+        };
         self.send_task(&member, Box::new(task));
         let mut scratch = Scratch { name, flight: Flight::of(vec![member]), sent: 0 };
         // Data that came before PostgreSQL asked for it would be dropped.
@@ -64,7 +74,8 @@ impl Executor {
         // A small sample tells the planner enough.
         let analyse = statement(&format!("ANALYZE howdah.{name}"), &[], &Formats::default(), 0);
         let statements = vec![fixed("SET LOCAL default_statistics_target = 10"), analyse, fixed("COMMIT")];
-        self.run_on(lease, group, Task { statements, release: true, scratch_table: name.clone(), ..Task::default() }).await?;
+        self.run_on(lease, group, Task { statements, release: true, scratch_table: name.clone(), ..Task::default() })
+            .await?;
         Ok(name)
     }
 

@@ -83,7 +83,8 @@ impl Settings {
 
     /// Whether every value's text reads back as the same value.
     pub fn write_exactly(&self) -> bool {
-        self.value("DateStyle").starts_with("ISO") && self.value("extra_float_digits").parse().is_ok_and(|digits: i32| digits > 0)
+        self.value("DateStyle").starts_with("ISO")
+            && self.value("extra_float_digits").parse().is_ok_and(|digits: i32| digits > 0)
     }
 }
 

@@ -83,7 +83,12 @@ fn column_names(count: usize) -> String {
 }
 
 impl Executor {
-    pub(super) async fn layout(&mut self, input: &Input, source: &Routed<'_>, run: &mut Execution<'_>) -> SqlResult<Arc<Layout>> {
+    pub(super) async fn layout(
+        &mut self,
+        input: &Input,
+        source: &Routed<'_>,
+        run: &mut Execution<'_>,
+    ) -> SqlResult<Arc<Layout>> {
         let key = std::ptr::from_ref(input).addr();
         let known = run.shapes.0.lock().get(&key).cloned();
         let layout = match known {
@@ -91,10 +96,15 @@ impl Executor {
             None => Arc::new(Layout::new(input, Box::pin(self.probe(input, source, run)).await?)),
         };
         if let Some(shape) = layout.columns.iter().find(|shape| shape.is_pseudo) {
-            let what = format!("values of type {} cannot be moved between workers", shape.base_type.replace("pg_catalog.", ""));
+            let what = format!(
+                "values of type {} cannot be moved between workers",
+                shape.base_type.replace("pg_catalog.", "")
+            );
             return Err(SqlError::unsupported(what, "Select their fields, or cast them to a named type."));
         }
-        if !self.settings.write_exactly() && layout.columns.iter().any(|shape| !shape.is_binary() && !shape.text_ignores_settings) {
+        if !self.settings.write_exactly()
+            && layout.columns.iter().any(|shape| !shape.is_binary() && !shape.text_ignores_settings)
+        {
             let what = "arrays and users' types cannot be moved between workers under these settings";
             return Err(SqlError::unsupported(what, "Use DateStyle ISO, and extra_float_digits of 1 or more."));
         }
@@ -114,15 +124,23 @@ impl Executor {
         let (place, count) = (&placed.places[0], input.columns.len() + usize::from(input.delivery == Delivery::ByHash));
         self.load_types(run, place.group, &Formats::default()).await?;
         let shape = |number| {
-            format!("howdah.column_shape(pg_catalog.pg_typeof(c{number}), pg_catalog.pg_collation_for(c{number}::pg_catalog.text))")
+            format!(
+                "howdah.column_shape(pg_catalog.pg_typeof(c{number}), pg_catalog.pg_collation_for(c{number}::pg_catalog.text))"
+            )
         };
         let mut renderer = Renderer::new(run, place.group, &inputs);
-        renderer.text(&format!("SELECT {} FROM (SELECT * FROM (", (1..=count).map(shape).collect::<Vec<_>>().join(", ")));
+        renderer
+            .text(&format!("SELECT {} FROM (SELECT * FROM (", (1..=count).map(shape).collect::<Vec<_>>().join(", ")));
         renderer.sql(placed.sql, place.shards.first());
-        renderer.text(&format!(") AS source ({}) LIMIT 0) AS source RIGHT JOIN (SELECT) AS one ON true", column_names(count)));
+        renderer.text(&format!(
+            ") AS source ({}) LIMIT 0) AS source RIGHT JOIN (SELECT) AS one ON true",
+            column_names(count)
+        ));
         let statement = howdah_proto::tasks::Statement { reuse: 0, ..renderer.finish(&Formats::default())? };
         let replies = self.collect_work(vec![Work::new(place.group, Origin::Planning, vec![statement])]).await?;
         let shapes = replies.iter().flat_map(|reply| &reply.rows).flatten();
-        shapes.map(|shape| serde_json::from_str(shape.as_deref().unwrap_or_default()).map_err(|_| unreadable())).collect()
+        shapes
+            .map(|shape| serde_json::from_str(shape.as_deref().unwrap_or_default()).map_err(|_| unreadable()))
+            .collect()
     }
 }

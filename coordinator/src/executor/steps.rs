@@ -32,9 +32,14 @@ pub struct Execution<'a> {
 pub enum Usage<'a> {
     Run,
     /// It runs in a portal, for so many rows.
-    Limited { portal: &'a str, limit: u32 },
+    Limited {
+        portal: &'a str,
+        limit: u32,
+    },
     /// It is only bound to a portal.
-    Open { portal: &'a str },
+    Open {
+        portal: &'a str,
+    },
     /// It follows this text, as in `DECLARE`.
     After(&'a str),
 }
@@ -61,7 +66,13 @@ impl<'a> Execution<'a> {
 }
 
 impl Executor {
-    pub async fn start_step(&mut self, routed: Routed<'_>, run: &mut Execution<'_>, formats: &Formats, usage: Usage<'_>) -> SqlResult<Rows> {
+    pub async fn start_step(
+        &mut self,
+        routed: Routed<'_>,
+        run: &mut Execution<'_>,
+        formats: &Formats,
+        usage: Usage<'_>,
+    ) -> SqlResult<Rows> {
         let only_group = routed.only_group();
         if only_group.is_none() {
             self.span_groups(&routed, run);
@@ -71,7 +82,9 @@ impl Executor {
         }
         match routed {
             Routed::Fragment(placed) => self.start_fragment(placed, run, formats, usage).await,
-            Routed::Rows { head, rows, tail, shards } => self.start_insert([head, tail], rows, &shards, run, formats).await,
+            Routed::Rows { head, rows, tail, shards } => {
+                self.start_insert([head, tail], rows, &shards, run, formats).await
+            }
         }
     }
 
@@ -83,7 +96,13 @@ impl Executor {
         }
     }
 
-    async fn start_fragment(&mut self, mut placed: Placed<'_>, run: &mut Execution<'_>, formats: &Formats, usage: Usage<'_>) -> SqlResult<Rows> {
+    async fn start_fragment(
+        &mut self,
+        mut placed: Placed<'_>,
+        run: &mut Execution<'_>,
+        formats: &Formats,
+        usage: Usage<'_>,
+    ) -> SqlResult<Rows> {
         let mut inputs = Vec::new();
         if !placed.inputs.is_empty() {
             inputs = Box::pin(self.deliver(&mut placed, run)).await?;
@@ -148,7 +167,12 @@ impl Executor {
     }
 
     /// PostgreSQL's plan for the first task of a fragment that has no inputs. `prefix` is the `EXPLAIN`.
-    pub async fn explain_one_task(&mut self, placed: &Placed<'_>, run: &mut Execution<'_>, prefix: &str) -> SqlResult<Vec<String>> {
+    pub async fn explain_one_task(
+        &mut self,
+        placed: &Placed<'_>,
+        run: &mut Execution<'_>,
+        prefix: &str,
+    ) -> SqlResult<Vec<String>> {
         let place = &placed.places[0];
         self.load_types(run, place.group, &Formats::default()).await?;
         let mut renderer = Renderer::new(run, place.group, &[]);
@@ -196,8 +220,12 @@ fn fragment_work(
             let statement = renderer.finish(formats)?;
             Ok(match usage {
                 Usage::Run => work(vec![statement]),
-                Usage::Limited { portal, limit } => work(vec![Statement { portal: portal.into(), row_limit: limit, ..statement }]),
-                Usage::Open { portal } => work(vec![Statement { action: Action::Open.into(), portal: portal.into(), ..statement }]),
+                Usage::Limited { portal, limit } => {
+                    work(vec![Statement { portal: portal.into(), row_limit: limit, ..statement }])
+                }
+                Usage::Open { portal } => {
+                    work(vec![Statement { action: Action::Open.into(), portal: portal.into(), ..statement }])
+                }
                 // A held cursor outlives its transaction.
                 Usage::After(_) => work(vec![Statement { reuse: 0, ..statement }]).opaque(),
             })

@@ -35,7 +35,9 @@ impl Executor {
         let mut drawn = self.draw(&sequences).await?.into_iter();
         for value in supplied {
             run.parameters.push(match value {
-                Supplied::NextValue { .. } => Parameter { type_id: INT8, binary: false, value: Some(drawn.next().unwrap_or("1".into())) },
+                Supplied::NextValue { .. } => {
+                    Parameter { type_id: INT8, binary: false, value: Some(drawn.next().unwrap_or("1".into())) }
+                }
                 Supplied::TransactionTime | Supplied::StatementTime => {
                     let is_transactions = *value == Supplied::TransactionTime;
                     run.clocks.push(Clock { parameter: run.parameters.len(), is_transactions });

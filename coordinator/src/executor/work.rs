@@ -107,7 +107,8 @@ impl Formats {
 
 /// A connection reuses what it has prepared from the same text with the same `reuse`, unless that is 0.
 pub fn statement(sql: &str, parameters: &[Parameter], formats: &Formats, reuse: u64) -> Statement {
-    let values: usize = parameters.iter().map(|parameter| parameter.value.as_ref().map_or(0, |value| value.len())).sum();
+    let values: usize =
+        parameters.iter().map(|parameter| parameter.value.as_ref().map_or(0, |value| value.len())).sum();
     let mut out = BytesMut::with_capacity(sql.len() + values + 10 * parameters.len() + 2 * formats.0.len() + 9);
     let count = parameters.len() as u16;
     frame::put_cstr(&mut out, sql);

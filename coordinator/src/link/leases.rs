@@ -51,7 +51,15 @@ struct Lease {
 impl Leases {
     pub fn new(registry: Arc<Registry>) -> Self {
         let (handle, inbox) = registry.add();
-        Leases { handle, registry, inbox, held: Vec::new(), serial: 0, dirtied: Vec::new(), unsolicited: BytesMut::new() }
+        Leases {
+            handle,
+            registry,
+            inbox,
+            held: Vec::new(),
+            serial: 0,
+            dirtied: Vec::new(),
+            unsolicited: BytesMut::new(),
+        }
     }
 
     /// Names the session to the workers.
@@ -62,7 +70,15 @@ impl Leases {
     pub fn open(&mut self, link: Arc<Link>, opening: Opening) -> LeaseId {
         self.serial = self.serial.wrapping_add(1);
         let id = LeaseId(u64::from(self.handle.number) << 32 | u64::from(self.serial));
-        self.held.push(Lease { id, link, opening: Some(opening), is_busy: false, loss: None, events: VecDeque::new(), taken: 0 });
+        self.held.push(Lease {
+            id,
+            link,
+            opening: Some(opening),
+            is_busy: false,
+            loss: None,
+            events: VecDeque::new(),
+            taken: 0,
+        });
         id
     }
 

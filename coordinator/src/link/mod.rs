@@ -72,7 +72,9 @@ impl Links {
     }
 
     fn endpoint(&self, group: GroupId, address: &str) -> SqlResult<Endpoint> {
-        self.identity.endpoint(address).map_err(|error| SqlError::WorkerUnavailable { group, cause: format!("{error:#}") })
+        self.identity
+            .endpoint(address)
+            .map_err(|error| SqlError::WorkerUnavailable { group, cause: format!("{error:#}") })
     }
 }
 

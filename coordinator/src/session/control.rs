@@ -62,7 +62,10 @@ impl Session {
                 self.require_explicit_block("ROLLBACK TO SAVEPOINT")?;
                 self.executor.roll_back_to(name).await.map(|()| "ROLLBACK")
             }
-            Kind::TransStmtPrepare | Kind::TransStmtCommitPrepared | Kind::TransStmtRollbackPrepared | Kind::Undefined => {
+            Kind::TransStmtPrepare
+            | Kind::TransStmtCommitPrepared
+            | Kind::TransStmtRollbackPrepared
+            | Kind::Undefined => {
                 let hint = "Use COMMIT, which is atomic across all workers.";
                 Err(SqlError::unsupported("clients cannot prepare transactions", hint))
             }
@@ -133,7 +136,9 @@ impl Session {
             ("transaction_read_only", false) => ("READ WRITE".into(), None),
             ("transaction_deferrable", true) => ("DEFERRABLE".into(), None),
             ("transaction_deferrable", false) => ("NOT DEFERRABLE".into(), None),
-            _ if ["read uncommitted", "read committed", "repeatable read", "serializable"].contains(&level.as_str()) => {
+            _ if ["read uncommitted", "read committed", "repeatable read", "serializable"]
+                .contains(&level.as_str()) =>
+            {
                 (format!("ISOLATION LEVEL {level}"), Some(Isolation::named(&level)))
             }
             _ => {
@@ -144,7 +149,11 @@ impl Session {
         self.executor.set_transaction_mode(mode, isolation).await
     }
 
-    pub(super) async fn set_constraints(&mut self, set: &ConstraintsSetStmt, statement: &Statement) -> SqlResult<&'static str> {
+    pub(super) async fn set_constraints(
+        &mut self,
+        set: &ConstraintsSetStmt,
+        statement: &Statement,
+    ) -> SqlResult<&'static str> {
         let has_shards = !self.executor.catalog().database(self.executor.database()).tables.is_empty();
         if !set.constraints.is_empty() && has_shards {
             let what = "SET CONSTRAINTS cannot name constraints in a database with distributed tables";
@@ -154,7 +163,9 @@ impl Session {
         if set.constraints.is_empty() {
             self.executor.add_mode(statement.text.clone()).await?;
         } else {
-            self.executor.call(howdah_common::ids::GroupId::HOME, crate::executor::Call::client(&statement.text)).await?;
+            self.executor
+                .call(howdah_common::ids::GroupId::HOME, crate::executor::Call::client(&statement.text))
+                .await?;
         }
         Ok("SET CONSTRAINTS")
     }
@@ -173,6 +184,9 @@ impl Session {
         if self.executor.transaction.block == Block::Explicit {
             return Ok(());
         }
-        Err(SqlError::raised(SqlState::NO_ACTIVE_SQL_TRANSACTION, format!("{what} can only be used in transaction blocks")))
+        Err(SqlError::raised(
+            SqlState::NO_ACTIVE_SQL_TRANSACTION,
+            format!("{what} can only be used in transaction blocks"),
+        ))
     }
 }

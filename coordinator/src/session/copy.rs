@@ -1,8 +1,8 @@
 //! Sends each `COPY` where it belongs. One that the home group can run is relayed as it is.
 
+use super::Session;
 use super::dispatch::{Manner, Portal};
 use super::prepare::Body;
-use super::Session;
 use crate::executor::{Formats, Origin, Piece, Work, statement};
 use crate::schema;
 use howdah_common::error::SqlResult;
@@ -49,7 +49,8 @@ impl Session {
         let executor = &mut self.executor;
         let relayed = statement(&portal.prepared.text, &[], &Formats::default(), 0);
         let relayed = tasks::Statement { action: Action::StreamIn.into(), ..relayed };
-        let mut flight = executor.launch(vec![Work::new(GroupId::HOME, Origin::Client, vec![relayed]).opaque()], Cut::None).await?;
+        let mut flight =
+            executor.launch(vec![Work::new(GroupId::HOME, Origin::Client, vec![relayed]).opaque()], Cut::None).await?;
         if let Some(Piece::Message(response)) = executor.pull(&mut flight).await? {
             executor.client().forward(&response).await?;
             let mut sent = 0;

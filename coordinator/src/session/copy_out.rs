@@ -1,10 +1,10 @@
 //! `COPY … TO STDOUT` of a distributed query. PostgreSQL checks the options and writes the header and every value;
 //! what is left to do here is to delimit and quote them.
 
+use super::Session;
 use super::control::{constant, options};
 use super::dispatch::Portal;
 use super::prepare::{Body, Prepared};
-use super::Session;
 use crate::copy::BINARY_HEADER;
 use crate::executor::{Formats, Origin, Piece, Usage, Work, statement};
 use bytes::{BufMut, Bytes, BytesMut};
@@ -35,7 +35,9 @@ impl Layout {
     fn of(copy: &CopyStmt, columns: &[String]) -> SqlResult<Self> {
         let option = |wanted| options(&copy.options).find(|&(name, _)| name == wanted).and_then(|(_, value)| value);
         let byte = |name| option(name).and_then(|value| value.bytes().next());
-        if option("encoding").is_some_and(|name| !["utf8", "unicode"].contains(&name.replace('-', "").to_lowercase().as_str())) {
+        if option("encoding")
+            .is_some_and(|name| !["utf8", "unicode"].contains(&name.replace('-', "").to_lowercase().as_str()))
+        {
             let what = "distributed rows can be copied out only in UTF8";
             return Err(SqlError::unsupported(what, "Leave out the ENCODING option, and convert the file afterwards."));
         }
@@ -48,7 +50,11 @@ impl Layout {
             }
             _ => (b'\t', "\\N", None),
         };
-        Ok(Layout::Lines { delimiter: byte("delimiter").unwrap_or(delimiter), null: option("null").unwrap_or(null.into()), csv })
+        Ok(Layout::Lines {
+            delimiter: byte("delimiter").unwrap_or(delimiter),
+            null: option("null").unwrap_or(null.into()),
+            csv,
+        })
     }
 
     /// `row` is the body of a `DataRow`.
@@ -62,9 +68,14 @@ impl Layout {
                 (None, _) => out.put_slice(null.as_bytes()),
                 (Some(value), None) => write_escaped(value, *delimiter, out),
                 (Some(value), Some(csv)) => {
-                    let is_special = |&byte: &u8| byte == *delimiter || byte == csv.quote || byte == b'\n' || byte == b'\r';
+                    let is_special =
+                        |&byte: &u8| byte == *delimiter || byte == csv.quote || byte == b'\n' || byte == b'\r';
                     let is_end_marker = csv.is_always_quoted.len() == 1 && value == b"\\.";
-                    if csv.is_always_quoted[column] || value == null.as_bytes() || is_end_marker || value.iter().any(is_special) {
+                    if csv.is_always_quoted[column]
+                        || value == null.as_bytes()
+                        || is_end_marker
+                        || value.iter().any(is_special)
+                    {
                         csv.write_quoted(value, out);
                     } else {
                         out.put_slice(value);
@@ -105,10 +116,12 @@ fn write_escaped(mut value: &[u8], delimiter: u8, out: &mut BytesMut) {
 
 fn is_forced(copy: &CopyStmt, column: &str) -> bool {
     copy.options.iter().any(|option| match &option.node {
-        Some(NodeEnum::DefElem(option)) if option.defname == "force_quote" => match option.arg.as_ref().and_then(|it| it.node.as_ref()) {
-            Some(NodeEnum::List(names)) => names.items.iter().filter_map(constant).any(|name| name == column),
-            _ => true,
-        },
+        Some(NodeEnum::DefElem(option)) if option.defname == "force_quote" => {
+            match option.arg.as_ref().and_then(|it| it.node.as_ref()) {
+                Some(NodeEnum::List(names)) => names.items.iter().filter_map(constant).any(|name| name == column),
+                _ => true,
+            }
+        }
         _ => false,
     })
 }
@@ -125,8 +138,14 @@ fn destination(text: &str) -> &str {
 }
 
 impl Session {
-    pub(super) async fn copy_out(&mut self, copy: &CopyStmt, statement: &Statement, prepared: Arc<Prepared>) -> SqlResult<String> {
-        let (Body::Query(query), Some(columns), "") = (&prepared.body, &prepared.columns, copy.filename.as_str()) else {
+    pub(super) async fn copy_out(
+        &mut self,
+        copy: &CopyStmt,
+        statement: &Statement,
+        prepared: Arc<Prepared>,
+    ) -> SqlResult<String> {
+        let (Body::Query(query), Some(columns), "") = (&prepared.body, &prepared.columns, copy.filename.as_str())
+        else {
             let what = "only the rows of a query or a table can be copied out of shards, and only to the client";
             return Err(SqlError::unsupported(what, "Use COPY … TO STDOUT, or psql's \\copy."));
         };

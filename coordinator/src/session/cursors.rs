@@ -1,9 +1,9 @@
 //! SQL cursors. Each is a real cursor on one group, over rows that are gathered there if they span several.
 
+use super::Session;
 use super::columns::Columns;
 use super::dispatch::{Manner, Portal};
 use super::prepare::Body;
-use super::Session;
 use crate::executor::{Call, Formats, Origin, Routed, Shapes, Usage, statement};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
@@ -39,7 +39,12 @@ fn gathered(source: &Step, columns: usize) -> Step {
 }
 
 impl Session {
-    pub(super) async fn declare(&mut self, declare: &DeclareCursorStmt, statement: &Statement, portal: &Portal) -> SqlResult<&'static str> {
+    pub(super) async fn declare(
+        &mut self,
+        declare: &DeclareCursorStmt,
+        statement: &Statement,
+        portal: &Portal,
+    ) -> SqlResult<&'static str> {
         let (name, has) = (&declare.portalname, |option| declare.options & option != 0);
         if !has(HOLD) {
             self.require_block("DECLARE CURSOR")?;
@@ -65,7 +70,10 @@ impl Session {
         let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::After(&prefix)).await?;
         self.executor.drain(&mut rows.flight).await?;
         let group = rows.flight.members[0].group;
-        self.cursors.insert(name.clone(), Cursor { group, columns: columns.clone(), is_binary: has(BINARY), is_held: has(HOLD) });
+        self.cursors.insert(
+            name.clone(),
+            Cursor { group, columns: columns.clone(), is_binary: has(BINARY), is_held: has(HOLD) },
+        );
         Ok("DECLARE CURSOR")
     }
 

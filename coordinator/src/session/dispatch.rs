@@ -1,8 +1,8 @@
 //! Runs a bound statement, whichever protocol it came by.
 
+use super::Session;
 use super::prepare::{Body, Prepared, failed_transaction};
 use super::query::Suspended;
-use super::Session;
 use crate::executor::{Formats, Origin, Piece, Work, statement};
 use crate::schema;
 use crate::transaction::Block;
@@ -100,7 +100,8 @@ impl Session {
         if let Some(fresh) = self.refresh(&portal.prepared).await? {
             portal.prepared = fresh;
         }
-        let stands_alone = matches!(&portal.prepared.body, Body::Utility(statement) if schema::runs_outside_transaction(statement));
+        let stands_alone =
+            matches!(&portal.prepared.body, Body::Utility(statement) if schema::runs_outside_transaction(statement));
         if !manner.is_last && (manner.describes || !stands_alone) {
             self.executor.transaction.open_implicitly();
         }
@@ -173,7 +174,9 @@ impl Session {
         while let Some(piece) = self.executor.pull(&mut flight).await? {
             match piece {
                 Piece::Message(message) if message[0] == backend::NO_DATA => {}
-                Piece::Message(output) | Piece::Rows { rows: output, .. } => self.executor.client().forward(&output).await?,
+                Piece::Message(output) | Piece::Rows { rows: output, .. } => {
+                    self.executor.client().forward(&output).await?
+                }
                 Piece::Credit => {}
             }
         }
@@ -182,7 +185,12 @@ impl Session {
 
     /// Tells the client how a statement ended. Its implicit transaction commits first if it was the last, so that the
     /// client never reads success and then a failed commit.
-    pub(super) async fn complete(&mut self, portal: &mut Portal, completion: Completion, manner: Manner) -> SqlResult<()> {
+    pub(super) async fn complete(
+        &mut self,
+        portal: &mut Portal,
+        completion: Completion,
+        manner: Manner,
+    ) -> SqlResult<()> {
         if manner.is_last {
             self.end_implicit_transaction().await?;
         }

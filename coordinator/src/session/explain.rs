@@ -1,9 +1,9 @@
 //! `EXPLAIN`: each distributed step with its task count and SQL, and PostgreSQL's plan for one of its tasks.
 
+use super::Session;
 use super::control::{is_on, options};
 use super::dispatch::{Manner, Portal};
 use super::prepare::Body;
-use super::Session;
 use crate::executor::{Execution, Formats, Origin, Placed, Routed, Usage};
 use bytes::BufMut;
 use howdah_common::error::{SqlError, SqlResult};
@@ -65,12 +65,21 @@ impl Report {
 }
 
 impl Session {
-    pub(super) async fn explain(&mut self, explain: &ExplainStmt, statement: &Statement, portal: &Portal, manner: Manner) -> SqlResult<String> {
+    pub(super) async fn explain(
+        &mut self,
+        explain: &ExplainStmt,
+        statement: &Statement,
+        portal: &Portal,
+        manner: Manner,
+    ) -> SqlResult<String> {
         let inner = match statement.inner() {
-            Some(inner) if matches!(inner.node, NodeEnum::ExecuteStmt(_)) => self.bind_named(&inner, Formats::default()).await?,
+            Some(inner) if matches!(inner.node, NodeEnum::ExecuteStmt(_)) => {
+                self.bind_named(&inner, Formats::default()).await?
+            }
             Some(inner) if inner.is_query() => {
                 let prepared = self.prepare_inner(statement, &portal.prepared.parameter_types).await?;
-                if matches!(&prepared.body, Body::Query(query) if query.plan.is_plain && query.plan.effects.reference_targets.is_empty()) {
+                if matches!(&prepared.body, Body::Query(query) if query.plan.is_plain && query.plan.effects.reference_targets.is_empty())
+                {
                     return self.relay_home(Origin::Client, portal, manner).await;
                 }
                 Portal::new(prepared, portal.parameters.clone(), Formats::default())
@@ -78,26 +87,36 @@ impl Session {
             // The guards refuse it if it reads a distributed table or creates one.
             _ => return self.relay_home(Origin::Client, portal, manner).await,
         };
-        let option = |wanted| options(&explain.options).filter(|&(name, _)| name == wanted).last().map(|(_, value)| value);
+        let option =
+            |wanted| options(&explain.options).filter(|&(name, _)| name == wanted).last().map(|(_, value)| value);
         let format = option("format").flatten().unwrap_or_else(|| "text".into());
         let (Body::Query(query), "text" | "json") = (&inner.prepared.body, format.as_str()) else {
-            return Err(SqlError::unsupported("a distributed plan cannot be shown in this format", "Use FORMAT TEXT or JSON."));
+            return Err(SqlError::unsupported(
+                "a distributed plan cannot be shown in this format",
+                "Use FORMAT TEXT or JSON.",
+            ));
         };
         let shows_costs = option("costs").is_none_or(|value| is_on(value.as_deref()));
         let task_prefix = format!("EXPLAIN (COSTS {shows_costs}) ");
         let analyses = option("analyze").is_some_and(|value| is_on(value.as_deref()));
 
         let (mut run, routed) = self.begin_query(query, &inner, analyses).await?;
-        let mut report = Report { plan: self.outline(&routed, &mut run, &task_prefix).await?, rows: None, milliseconds: None };
+        let mut report =
+            Report { plan: self.outline(&routed, &mut run, &task_prefix).await?, rows: None, milliseconds: None };
         if analyses {
             let started = Instant::now();
             let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::Run).await?;
             self.executor.drain(&mut rows.flight).await?;
-            (report.rows, report.milliseconds) = (Some(rows.flight.count()), Some(started.elapsed().as_micros() as f64 / 1000.0));
+            (report.rows, report.milliseconds) =
+                (Some(rows.flight.count()), Some(started.elapsed().as_micros() as f64 / 1000.0));
         }
         self.end_query(query, &inner).await?;
 
-        let lines = if format == "json" { serde_json::to_string_pretty(&[report]).into_iter().collect() } else { report.lines() };
+        let lines = if format == "json" {
+            serde_json::to_string_pretty(&[report]).into_iter().collect()
+        } else {
+            report.lines()
+        };
         let unsent = &mut self.executor.client().unsent;
         if let Some(columns) = portal.prepared.columns.as_ref().filter(|_| manner.describes) {
             columns.encode(&portal.formats, unsent);
@@ -117,12 +136,21 @@ impl Session {
             Routed::Fragment(placed) => (kind_of(placed), placed.sql.to_string()),
         };
         let query = query.split_whitespace().collect::<Vec<_>>().join(" ");
-        let mut node = Node { kind, task_count: routed.task_count(), query, delivery: None, task_plan: Vec::new(), inputs: Vec::new() };
+        let mut node = Node {
+            kind,
+            task_count: routed.task_count(),
+            query,
+            delivery: None,
+            task_plan: Vec::new(),
+            inputs: Vec::new(),
+        };
         let Routed::Fragment(placed) = routed else { return Ok(node) };
         for input in placed.inputs {
             let source = self.executor.route(&input.source, Command::Select, run).await?;
-            let delivery = if input.delivery == Delivery::Whole { "to every task" } else { "by the hash of the shard key" };
-            node.inputs.push(Node { delivery: Some(delivery), ..Box::pin(self.outline(&source, run, task_prefix)).await? });
+            let delivery =
+                if input.delivery == Delivery::Whole { "to every task" } else { "by the hash of the shard key" };
+            node.inputs
+                .push(Node { delivery: Some(delivery), ..Box::pin(self.outline(&source, run, task_prefix)).await? });
         }
         if placed.inputs.is_empty() {
             node.task_plan = self.executor.explain_one_task(placed, run, task_prefix).await?;

@@ -1,9 +1,9 @@
 //! The extended query protocol. Only Execute, and Parse of a text not seen before, reach a worker.
 
+use super::Session;
 use super::dispatch::{Completion, Manner, Portal, Progress};
 use super::named::Named;
 use super::prepare::{Prepared, failed_transaction};
-use super::Session;
 use crate::executor::Formats;
 use crate::wire::{protocol_violation, take_text, truncated};
 use bytes::{Buf, BufMut, Bytes};
@@ -74,22 +74,35 @@ impl Session {
         let (given, needed) = (values.len(), prepared.parameter_types.len());
         if parameter_formats.0.len() > 1 && parameter_formats.0.len() != given {
             let count = parameter_formats.0.len();
-            return Err(protocol_violation(format!("bind message has {count} parameter formats but {given} parameters")));
+            return Err(protocol_violation(format!(
+                "bind message has {count} parameter formats but {given} parameters"
+            )));
         }
         if given != needed {
-            let message = format!("bind message supplies {given} parameters, but prepared statement \"{name}\" requires {needed}");
+            let message = format!(
+                "bind message supplies {given} parameters, but prepared statement \"{name}\" requires {needed}"
+            );
             return Err(protocol_violation(message));
         }
         let (count, columns) = (formats.0.len(), prepared.column_types().len());
         if prepared.columns.is_some() && count > 1 && count != columns {
-            return Err(protocol_violation(format!("bind message has {count} result formats but query has {columns} columns")));
+            return Err(protocol_violation(format!(
+                "bind message has {count} result formats but query has {columns} columns"
+            )));
         }
         if !portal_name.is_empty() && self.portals.contains_key(&portal_name) {
-            return Err(SqlError::raised(SqlState::DUPLICATE_CURSOR, format!("cursor \"{portal_name}\" already exists")));
+            return Err(SqlError::raised(
+                SqlState::DUPLICATE_CURSOR,
+                format!("cursor \"{portal_name}\" already exists"),
+            ));
         }
 
         let typed = values.into_iter().zip(&prepared.parameter_types).enumerate();
-        let parameters = typed.map(|(index, (value, &type_id))| Parameter { type_id, binary: parameter_formats.is_binary(index), value });
+        let parameters = typed.map(|(index, (value, &type_id))| Parameter {
+            type_id,
+            binary: parameter_formats.is_binary(index),
+            value,
+        });
         let parameters = parameters.collect();
         let formats = if prepared.columns.is_some() { formats } else { Formats::default() };
         let replaced = self.portals.insert(portal_name, Portal::new(prepared, parameters, formats));
@@ -180,6 +193,10 @@ impl Session {
     }
 
     fn check_runnable(&self, prepared: &Prepared) -> SqlResult<()> {
-        if self.executor.transaction.has_failed && !prepared.ends_failure() { Err(failed_transaction()) } else { Ok(()) }
+        if self.executor.transaction.has_failed && !prepared.ends_failure() {
+            Err(failed_transaction())
+        } else {
+            Ok(())
+        }
     }
 }

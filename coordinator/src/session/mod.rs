@@ -107,14 +107,16 @@ impl Session {
                 frontend::EXECUTE => self.execute(body).await,
                 frontend::CLOSE => self.close(body).await,
                 frontend::FLUSH => self.executor.client.flush().await,
-                frontend::FUNCTION_CALL => {
-                    Err(SqlError::unsupported("the fast-path function call is not supported", "Call the function in a SELECT."))
-                }
+                frontend::FUNCTION_CALL => Err(SqlError::unsupported(
+                    "the fast-path function call is not supported",
+                    "Call the function in a SELECT.",
+                )),
                 // What is left of a COPY that has failed.
                 frontend::COPY_DATA | frontend::COPY_DONE | frontend::COPY_FAIL => Ok(()),
                 _ => return Err(protocol_violation(format!("invalid frontend message type {tag}"))),
             };
-            let is_owed_ready = !self.is_skipping && matches!(tag, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL);
+            let is_owed_ready =
+                !self.is_skipping && matches!(tag, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL);
             if let Err(error) = outcome {
                 if self.executor.client.is_broken {
                     return Err(error);

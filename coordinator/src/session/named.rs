@@ -1,8 +1,8 @@
 //! Statements that a session has named, by `PREPARE` or by the protocol. No worker's connection knows these names.
 
+use super::Session;
 use super::dispatch::{Completion, Manner, Portal};
 use super::prepare::Prepared;
-use super::Session;
 use crate::executor::{Call, Formats, Origin};
 use howdah_common::error::{SqlError, SqlResult, SqlState, field};
 use howdah_common::ids::GroupId;
@@ -52,7 +52,8 @@ impl Session {
     }
 
     pub(super) async fn prepare_named(&mut self, name: &str, statement: &Statement) -> SqlResult<&'static str> {
-        let casts = statement.prepare_types().into_iter().enumerate().map(|(index, name)| format!("${}::{name}", index + 1));
+        let casts =
+            statement.prepare_types().into_iter().enumerate().map(|(index, name)| format!("${}::{name}", index + 1));
         let casts: Vec<_> = casts.collect();
         let mut types = Vec::new();
         if !casts.is_empty() {
@@ -83,7 +84,12 @@ impl Session {
         Ok("DEALLOCATE")
     }
 
-    pub(super) async fn execute_named(&mut self, statement: &Statement, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
+    pub(super) async fn execute_named(
+        &mut self,
+        statement: &Statement,
+        portal: &Portal,
+        manner: Manner,
+    ) -> SqlResult<Completion> {
         let mut inner = self.bind_named(statement, portal.formats.clone()).await?;
         Box::pin(self.run_portal(&mut inner, manner)).await
     }
@@ -100,12 +106,20 @@ impl Session {
         if arguments.len() != types.len() {
             let message = format!("wrong number of parameters for prepared statement \"{name}\"");
             let detail = format!("Expected {} parameters but got {}.", types.len(), arguments.len());
-            return Err(SqlError::raised(SqlState::SYNTAX_ERROR, message).into_diagnostic().with(field::DETAIL, detail).into());
+            return Err(SqlError::raised(SqlState::SYNTAX_ERROR, message)
+                .into_diagnostic()
+                .with(field::DETAIL, detail)
+                .into());
         }
-        let casts = arguments.iter().zip(self.type_names(name).await?).map(|(value, name)| format!("({value}\n)::{name}"));
+        let casts =
+            arguments.iter().zip(self.type_names(name).await?).map(|(value, name)| format!("({value}\n)::{name}"));
         let call = Call::new(Origin::Aside, format!("SELECT {}", casts.collect::<Vec<_>>().join(", ")));
         let values = self.executor.call(GroupId::HOME, call).await?.rows.into_iter().flatten();
-        let parameters = values.zip(types).map(|(value, &type_id)| Parameter { type_id, binary: false, value: value.map(Into::into) });
+        let parameters = values.zip(types).map(|(value, &type_id)| Parameter {
+            type_id,
+            binary: false,
+            value: value.map(Into::into),
+        });
         let parameters = parameters.collect();
         self.executor.allow_replanning();
         Ok(Portal::new(prepared, parameters, formats))
@@ -119,7 +133,8 @@ impl Session {
         let ids: Vec<_> = named.prepared.parameter_types.iter().map(u32::to_string).collect();
         let sql = "SELECT howdah.qualified_type_name(id) FROM pg_catalog.unnest($1::pg_catalog.oid[]) id";
         let call = Call::new(Origin::Planning, sql).bind(quote::array(ids.iter().map(|id| Some(id.as_str()))));
-        let names: Vec<_> = self.executor.call(GroupId::HOME, call).await?.rows.into_iter().flatten().flatten().collect();
+        let names: Vec<_> =
+            self.executor.call(GroupId::HOME, call).await?.rows.into_iter().flatten().flatten().collect();
         self.statements.entry(name.into()).and_modify(|named| named.type_names = Some(names.clone()));
         Ok(names)
     }

@@ -32,7 +32,7 @@ pub struct Prepared {
 
 pub enum Body {
     Empty,
-    Query(Query),
+    Query(Box<Query>),
     Utility(Statement),
 }
 
@@ -80,7 +80,10 @@ impl Session {
         }
         let mut statements = Box::pin(self.split(text)).await?;
         if statements.len() > 1 {
-            return Err(SqlError::raised(SqlState::SYNTAX_ERROR, "cannot insert multiple commands into a prepared statement"));
+            return Err(SqlError::raised(
+                SqlState::SYNTAX_ERROR,
+                "cannot insert multiple commands into a prepared statement",
+            ));
         }
         Box::pin(self.prepare_parsed(text, statements.pop(), declared_types, 0)).await
     }
@@ -100,8 +103,12 @@ impl Session {
             && !known.is_like(columns)
         {
             // Drivers prepare the statement again when they see this routine's name.
-            let error = SqlError::unsupported("cached plan must not change result type", "Prepare the statement again.");
-            return Err(error.into_diagnostic().with(howdah_common::error::field::ROUTINE, "RevalidateCachedQuery").into());
+            let error =
+                SqlError::unsupported("cached plan must not change result type", "Prepare the statement again.");
+            return Err(error
+                .into_diagnostic()
+                .with(howdah_common::error::field::ROUTINE, "RevalidateCachedQuery")
+                .into());
         }
         Ok(Some(fresh))
     }
@@ -129,7 +136,9 @@ impl Session {
         declared_types: &[u32],
         offset: usize,
     ) -> SqlResult<Arc<Prepared>> {
-        if self.executor.transaction.has_failed && statement.as_ref().is_some_and(|it| !super::control::ends_failure(it)) {
+        if self.executor.transaction.has_failed
+            && statement.as_ref().is_some_and(|it| !super::control::ends_failure(it))
+        {
             return Err(failed_transaction());
         }
         let scope = self.executor.scope().id;
@@ -137,13 +146,17 @@ impl Session {
         let (body, description, is_lasting) = match statement {
             None => (Body::Empty, declared(), true),
             Some(statement) if statement.is_query() => {
-                let description = self.analyse(text, declared_types, Origin::Analysis).await.map_err(|it| shift(it, offset))?;
-                let plan = self.consult(&description.parameter_types, |context| howdah_planner::plan(&statement, context)).await?;
+                let description =
+                    self.analyse(text, declared_types, Origin::Analysis).await.map_err(|it| shift(it, offset))?;
+                let plan = self
+                    .consult(&description.parameter_types, |context| howdah_planner::plan(&statement, context))
+                    .await?;
                 let is_lasting = !plan.effects.parse_time_literals;
-                (Body::Query(Query { plan, shapes: Shapes::default() }), description, is_lasting)
+                (Body::Query(Box::new(Query { plan, shapes: Shapes::default() })), description, is_lasting)
             }
             Some(statement) => {
-                let description = self.describe_utility(&statement, text, declared_types).await.map_err(|it| shift(it, offset))?;
+                let description =
+                    self.describe_utility(&statement, text, declared_types).await.map_err(|it| shift(it, offset))?;
                 let is_lasting = !matches!(statement.node, NodeEnum::FetchStmt(_) | NodeEnum::ExecuteStmt(_));
                 (Body::Utility(statement), description.unwrap_or_else(declared), is_lasting)
             }
@@ -151,12 +164,15 @@ impl Session {
         let is_shared = match &body {
             Body::Empty | Body::Query(_) => is_lasting,
             // The others are seldom repeated, and may hold passwords.
-            Body::Utility(statement) => matches!(statement.node, NodeEnum::TransactionStmt(_) | NodeEnum::VariableShowStmt(_)),
+            Body::Utility(statement) => {
+                matches!(statement.node, NodeEnum::TransactionStmt(_) | NodeEnum::VariableShowStmt(_))
+            }
         };
         let Description { parameter_types, columns } = description;
         let declared_types = declared_types.into();
         let scope_held = is_lasting.then_some(scope);
-        let prepared = Arc::new(Prepared { scope: scope_held, text: text.into(), declared_types, parameter_types, columns, body });
+        let prepared =
+            Arc::new(Prepared { scope: scope_held, text: text.into(), declared_types, parameter_types, columns, body });
         if is_shared {
             self.executor.coordinator.plans.keep_statement(scope, &prepared);
         }
@@ -164,7 +180,12 @@ impl Session {
     }
 
     /// Returns `None` for a statement that has neither parameters nor rows.
-    async fn describe_utility(&mut self, statement: &Statement, text: &str, types: &[u32]) -> SqlResult<Option<Description>> {
+    async fn describe_utility(
+        &mut self,
+        statement: &Statement,
+        text: &str,
+        types: &[u32],
+    ) -> SqlResult<Option<Description>> {
         let with = |columns| Ok(Some(Description { parameter_types: types.into(), columns }));
         let origin = match &statement.node {
             NodeEnum::FetchStmt(fetch) if fetch.ismove => return Ok(None),
@@ -182,10 +203,18 @@ impl Session {
     }
 
     /// Has the home group parse and describe a statement, which plans and runs nothing.
-    pub(super) async fn analyse(&mut self, text: &str, declared_types: &[u32], origin: Origin) -> SqlResult<Description> {
-        let typed: Vec<_> = declared_types.iter().map(|&type_id| Parameter { type_id, binary: false, value: None }).collect();
-        let describe = tasks::Statement { action: Action::Describe.into(), ..statement(text, &typed, &Formats::default(), 0) };
-        let mut flight = self.executor.launch(vec![Work::new(GroupId::HOME, origin, vec![describe])], Cut::None).await?;
+    pub(super) async fn analyse(
+        &mut self,
+        text: &str,
+        declared_types: &[u32],
+        origin: Origin,
+    ) -> SqlResult<Description> {
+        let typed: Vec<_> =
+            declared_types.iter().map(|&type_id| Parameter { type_id, binary: false, value: None }).collect();
+        let describe =
+            tasks::Statement { action: Action::Describe.into(), ..statement(text, &typed, &Formats::default(), 0) };
+        let mut flight =
+            self.executor.launch(vec![Work::new(GroupId::HOME, origin, vec![describe])], Cut::None).await?;
         let mut description = Description::default();
         while let Some(piece) = self.executor.pull(&mut flight).await? {
             let Piece::Message(message) = piece else { continue };
@@ -216,10 +245,16 @@ impl Session {
                 Err(PlanError::Sql(error)) => return Err(error),
                 Err(PlanError::NeedFacts(request)) => request,
             };
-            let reply = self.executor.call(GroupId::HOME, Call::new(Origin::Planning, FACTS_SQL).bind(request).staying_prepared()).await?;
+            let reply = self
+                .executor
+                .call(GroupId::HOME, Call::new(Origin::Planning, FACTS_SQL).bind(request).staying_prepared())
+                .await?;
             scope.facts.lock().absorb(reply.value())?;
         }
-        Err(SqlError::raised(SqlState::STATEMENT_TOO_COMPLEX, format!("views are nested more than {MAX_VIEW_DEPTH} deep")))
+        Err(SqlError::raised(
+            SqlState::STATEMENT_TOO_COMPLEX,
+            format!("views are nested more than {MAX_VIEW_DEPTH} deep"),
+        ))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Runs a planned query and passes its rows to the client.
 
+use super::Session;
 use super::dispatch::{Completion, Manner, Portal};
 use super::prepare::Query;
-use super::Session;
 use crate::executor::{Execution, Origin, Routed, Rows, Shapes, Usage, Work};
 use crate::schema;
 use bytes::{BufMut, Bytes, BytesMut};
@@ -62,13 +62,23 @@ impl Session {
         }
         self.end_query(query, portal).await?;
         if limit > 0 {
-            return Box::pin(self.resume(Suspended { command: plan.command, rest: Rest::Held(held.freeze()) }, portal, limit)).await;
+            return Box::pin(self.resume(
+                Suspended { command: plan.command, rest: Rest::Held(held.freeze()) },
+                portal,
+                limit,
+            ))
+            .await;
         }
         Ok(Completion::Tag(command_tag(plan.command, rows.flight.count())))
     }
 
     /// Does what must come before a query's step, and routes it.
-    pub(super) async fn begin_query<'a>(&mut self, query: &'a Query, portal: &'a Portal, will_run: bool) -> SqlResult<(Execution<'a>, Routed<'a>)> {
+    pub(super) async fn begin_query<'a>(
+        &mut self,
+        query: &'a Query,
+        portal: &'a Portal,
+        will_run: bool,
+    ) -> SqlResult<(Execution<'a>, Routed<'a>)> {
         let (plan, executor) = (&query.plan, &mut self.executor);
         if is_attended(&plan.effects) {
             Box::pin(async {
@@ -127,13 +137,23 @@ impl Session {
     }
 
     /// Starts a read of which the client wants only some rows for now.
-    async fn open_portals(&mut self, routed: Routed<'_>, run: &mut Execution<'_>, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
+    async fn open_portals(
+        &mut self,
+        routed: Routed<'_>,
+        run: &mut Execution<'_>,
+        portal: &Portal,
+        manner: Manner,
+    ) -> SqlResult<Completion> {
         let name = format!("howdah_{:016x}", rand::random::<u64>());
         let is_single = matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1);
         if !is_single {
             self.executor.transaction.open_implicitly();
         }
-        let usage = if is_single { Usage::Limited { portal: &name, limit: manner.limit } } else { Usage::Open { portal: &name } };
+        let usage = if is_single {
+            Usage::Limited { portal: &name, limit: manner.limit }
+        } else {
+            Usage::Open { portal: &name }
+        };
         let mut rows = self.executor.start_step(routed, run, &portal.formats, usage).await?;
         let count = self.pass_rows(&mut rows, portal, manner).await?;
         let groups = rows.flight.members.iter().map(|member| member.group).collect();
@@ -149,7 +169,12 @@ impl Session {
     }
 
     /// Sends up to `limit` more rows, or all if it is 0. As in PostgreSQL, the tag counts only these.
-    pub(super) async fn resume(&mut self, mut suspended: Suspended, portal: &Portal, limit: u32) -> SqlResult<Completion> {
+    pub(super) async fn resume(
+        &mut self,
+        mut suspended: Suspended,
+        portal: &Portal,
+        limit: u32,
+    ) -> SqlResult<Completion> {
         let mut count = 0;
         match &mut suspended.rest {
             Rest::Held(rows) => {
@@ -160,7 +185,12 @@ impl Session {
             Rest::Open { portal: name, groups } => {
                 while let Some(&group) = groups.last().filter(|_| limit == 0 || count < u64::from(limit)) {
                     let row_limit = limit.saturating_sub(count as u32);
-                    let fetch = Statement { action: Action::Fetch.into(), portal: name.clone(), row_limit, ..Statement::default() };
+                    let fetch = Statement {
+                        action: Action::Fetch.into(),
+                        portal: name.clone(),
+                        row_limit,
+                        ..Statement::default()
+                    };
                     let mut rows = self.read_on(group, fetch, portal).await?;
                     count += self.pass_rows(&mut rows, portal, Manner::default()).await?;
                     if !rows.flight.members[0].is_suspended {
@@ -170,7 +200,11 @@ impl Session {
             }
         }
         let is_full = limit > 0 && count == u64::from(limit);
-        Ok(if is_full { Completion::Suspended(suspended) } else { Completion::Tag(command_tag(suspended.command, count)) })
+        Ok(if is_full {
+            Completion::Suspended(suspended)
+        } else {
+            Completion::Tag(command_tag(suspended.command, count))
+        })
     }
 
     /// Goes on with a portal or a cursor on a group. Its query may lock rows or call anything.

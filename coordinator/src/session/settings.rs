@@ -1,8 +1,8 @@
 //! Changes to a session's settings. The home group makes each change, and the session reads the result back.
 
+use super::Session;
 use super::control::constant;
 use super::dispatch::{Manner, Portal};
-use super::Session;
 use crate::executor::{Call, Formats, OBSERVED, Origin, REPORTED, Settings, Work, statement};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{DatabaseId, GroupId};
@@ -15,7 +15,8 @@ use std::sync::Arc;
 const IDENTITY: [&str; 2] = ["session_authorization", "role"];
 const TRANSACTION_MODES: [&str; 3] = ["transaction_isolation", "transaction_read_only", "transaction_deferrable"];
 /// What `SET SESSION CHARACTERISTICS` sets.
-const DEFAULT_MODES: [&str; 3] = ["default_transaction_isolation", "default_transaction_read_only", "default_transaction_deferrable"];
+const DEFAULT_MODES: [&str; 3] =
+    ["default_transaction_isolation", "default_transaction_read_only", "default_transaction_deferrable"];
 const ASSIGN: &str = "SELECT pg_catalog.set_config($1, $2, $3)";
 const READ: &str = "SELECT * FROM howdah.read_settings($1, $2)";
 const NAMES_IN_CODE: &str = "SELECT * FROM howdah.setting_names_in_code($1)";
@@ -53,7 +54,10 @@ impl Session {
                 return self.set_modes(&set.args).await.map(|()| "SET".into());
             }
             (VariableSetKind::VarSetValue, name) if TRANSACTION_MODES.contains(&name) => {
-                return self.set_mode(name, &set.args.first().and_then(constant).unwrap_or_default()).await.map(|()| "SET".into());
+                return self
+                    .set_mode(name, &set.args.first().and_then(constant).unwrap_or_default())
+                    .await
+                    .map(|()| "SET".into());
             }
             (VariableSetKind::VarSetMulti, "transaction snapshot") => {
                 let what = "a snapshot cannot be imported, because it covers only one worker group";
@@ -66,9 +70,14 @@ impl Session {
         };
 
         let mut statements = vec![statement.text.clone()];
-        let default = self.defaults.assigned().find(|&(known, _)| is_reset && known == name).map(|(_, value)| value.to_owned());
+        let default =
+            self.defaults.assigned().find(|&(known, _)| is_reset && known == name).map(|(_, value)| value.to_owned());
         let assigns = !is_reset || default.is_some() || is_custom(&name);
-        statements.extend(names.iter().map(|name| format!("SHOW {}", name.split('.').map(quote::identifier).collect::<Vec<_>>().join("."))));
+        statements.extend(
+            names
+                .iter()
+                .map(|name| format!("SHOW {}", name.split('.').map(quote::identifier).collect::<Vec<_>>().join("."))),
+        );
         if let Some(default) = &default {
             // The connection's own default is not what the client's start-up packet said.
             let assign = ASSIGN.replace("$3", &set.is_local.to_string()).replace("$1", &quote::literal(&name));
@@ -81,7 +90,8 @@ impl Session {
             true => IDENTITY.contains(watched) || *watched == "is_superuser",
             false => names.iter().any(|name| name.eq_ignore_ascii_case(watched)),
         };
-        let (mut settings, values) = self.show(statements, watched().filter(is_watched).collect(), Origin::ClientControl).await?;
+        let (mut settings, values) =
+            self.show(statements, watched().filter(is_watched).collect(), Origin::ClientControl).await?;
         self.note_setting_change(set.is_local, !set.is_local);
         for (name, value) in names.iter().rev().zip(values.iter().rev()) {
             settings.assign(name, assigns.then_some(value));
@@ -92,7 +102,9 @@ impl Session {
 
     /// `sql` resets the settings of the home connection.
     async fn reset_all(&mut self, sql: &str) -> SqlResult<()> {
-        let assign = |(name, value)| format!("SELECT pg_catalog.set_config({}, {}, false)", quote::literal(name), quote::literal(value));
+        let assign = |(name, value)| {
+            format!("SELECT pg_catalog.set_config({}, {}, false)", quote::literal(name), quote::literal(value))
+        };
         let statements = [sql.into()].into_iter().chain(self.defaults.assigned().map(assign)).collect();
         let (shown, _) = self.show(statements, watched().collect(), Origin::ClientControl).await?;
         self.note_setting_change(false, true);
@@ -103,7 +115,10 @@ impl Session {
 
     pub(super) async fn discard(&mut self, discard: &DiscardStmt, portal: &Portal) -> SqlResult<String> {
         if discard.target() == DiscardMode::DiscardAll && self.executor.transaction.is_open() {
-            return Err(SqlError::raised(SqlState::ACTIVE_SQL_TRANSACTION, "DISCARD ALL cannot run inside a transaction block"));
+            return Err(SqlError::raised(
+                SqlState::ACTIVE_SQL_TRANSACTION,
+                "DISCARD ALL cannot run inside a transaction block",
+            ));
         }
         let tag = self.relay_home(Origin::ClientControl, portal, Manner::default()).await?;
         self.executor.forget_names();
@@ -121,10 +136,18 @@ impl Session {
 
     /// Runs `statements` at home and then shows the `watched` settings, which unlike a query takes no snapshot.
     /// Returns the session's settings with those values, and the values that `statements` returned.
-    async fn show(&mut self, statements: Vec<String>, watched: Vec<&'static str>, origin: Origin) -> SqlResult<(Settings, Vec<String>)> {
+    async fn show(
+        &mut self,
+        statements: Vec<String>,
+        watched: Vec<&'static str>,
+        origin: Origin,
+    ) -> SqlResult<(Settings, Vec<String>)> {
         let own = statements.iter().map(|sql| statement(sql, &[], &Formats::default(), 0));
         let shows = watched.iter().map(|name| statement(&format!("SHOW {name}"), &[], &Formats::default(), 1));
-        let work = Work { dirties: origin == Origin::ClientControl, ..Work::new(GroupId::HOME, origin, own.chain(shows).collect()) };
+        let work = Work {
+            dirties: origin == Origin::ClientControl,
+            ..Work::new(GroupId::HOME, origin, own.chain(shows).collect())
+        };
         let reply = self.executor.collect_work(vec![work]).await?.remove(0);
         let mut values: Vec<_> = reply.rows.into_iter().flatten().flatten().collect();
         let mut settings = Settings::clone(&self.executor.settings);
@@ -133,9 +156,14 @@ impl Session {
         Ok((settings, values))
     }
 
-    pub(super) async fn read_settings_after_query(&mut self, changes: &SettingChanges, parameters: &[Parameter]) -> SqlResult<()> {
+    pub(super) async fn read_settings_after_query(
+        &mut self,
+        changes: &SettingChanges,
+        parameters: &[Parameter],
+    ) -> SqlResult<()> {
         let bound = changes.parameters.iter().filter_map(|&index| parameters.get(index)?.value.as_deref());
-        let names: Vec<_> = changes.names.iter().cloned().chain(bound.map(|name| String::from_utf8_lossy(name).into())).collect();
+        let names: Vec<_> =
+            changes.names.iter().cloned().chain(bound.map(|name| String::from_utf8_lossy(name).into())).collect();
         let reads_all = changes.computed || !names.iter().all(|name| is_custom(name));
         self.note_setting_change(true, true);
         self.read_settings(names, reads_all).await
@@ -159,7 +187,11 @@ impl Session {
             executor.begin_statement();
             executor.begin_regardless();
             let built_in = |settings: &Settings| -> Vec<_> {
-                settings.assigned().filter(|(name, _)| !is_custom(name)).map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+                settings
+                    .assigned()
+                    .filter(|(name, _)| !is_custom(name))
+                    .map(|(name, value)| (name.to_owned(), value.to_owned()))
+                    .collect()
             };
             let names = end.assigned().map(|(name, _)| name.into()).collect();
             if self.read_settings(names, built_in(&start) != built_in(&end)).await.is_err() {
@@ -179,7 +211,8 @@ impl Session {
         }
         let custom = names.iter().map(String::as_str).filter(|name| is_custom(name));
         let names = quote::array(custom.chain(watched().filter(|_| reads_all).map(|name| name as &str)).map(Some));
-        let reply = self.executor.call(GroupId::HOME, Call::new(Origin::Planning, READ).bind(names).bind(reads_all)).await?;
+        let reply =
+            self.executor.call(GroupId::HOME, Call::new(Origin::Planning, READ).bind(names).bind(reads_all)).await?;
         for row in &reply.rows {
             let [Some(name), Some(value), Some(is_assigned)] = &row[..] else { continue };
             if is_assigned == "t" && !TRANSACTION_MODES.contains(&name.as_str()) {

@@ -1,8 +1,8 @@
 //! The simple query protocol.
 
+use super::Session;
 use super::dispatch::{Completion, Manner, Portal};
 use super::prepare::{Prepared, shift};
-use super::Session;
 use crate::executor::{Formats, Origin};
 use crate::wire::take_text;
 use bytes::Bytes;
@@ -35,7 +35,8 @@ impl Session {
             }
         };
         if statements.len() <= 1 {
-            return Box::pin(self.run_source(&Source { text: &text, offset: 0, parsed: statements.pop() }, None, true)).await;
+            return Box::pin(self.run_source(&Source { text: &text, offset: 0, parsed: statements.pop() }, None, true))
+                .await;
         }
 
         let (mut rest, mut offset, count) = (text.as_str(), 0, statements.len());
@@ -46,7 +47,8 @@ impl Session {
             // Several statements form one transaction, even the last of them.
             self.executor.begin_statement();
             self.executor.transaction.open_implicitly();
-            Box::pin(self.run_source(&Source { text: own, offset, parsed: Some(statement) }, None, index + 1 == count)).await?;
+            Box::pin(self.run_source(&Source { text: own, offset, parsed: Some(statement) }, None, index + 1 == count))
+                .await?;
             (rest, offset) = (after, offset + own.chars().count());
         }
         Ok(())
@@ -63,7 +65,12 @@ impl Session {
         }
     }
 
-    async fn try_source(&mut self, source: &Source<'_>, cached: Option<Portal>, manner: Manner) -> SqlResult<(Portal, Completion)> {
+    async fn try_source(
+        &mut self,
+        source: &Source<'_>,
+        cached: Option<Portal>,
+        manner: Manner,
+    ) -> SqlResult<(Portal, Completion)> {
         let mut portal = match cached.filter(|portal| self.is_current(&portal.prepared)) {
             Some(portal) => portal,
             None => Box::pin(self.prepare_portal(source)).await?,
@@ -71,7 +78,9 @@ impl Session {
         match self.run_portal(&mut portal, manner).await {
             Ok(completion) => Ok((portal, completion)),
             // The client sent literals, and knows of no parameter.
-            Err(SqlError::Postgres(error)) if error.get(field::CONTEXT).is_some_and(|it| it.starts_with("unnamed portal")) => {
+            Err(SqlError::Postgres(error))
+                if error.get(field::CONTEXT).is_some_and(|it| it.starts_with("unnamed portal")) =>
+            {
                 Err(error.without(&[field::CONTEXT]).into())
             }
             Err(error) => Err(shift(error, source.offset)),
@@ -82,7 +91,8 @@ impl Session {
     fn cached_portal(&mut self, text: &str, shape: Option<&Shape>) -> Option<Portal> {
         let lifted = shape.and_then(|shape| self.executor.coordinator.plans.lifting(shape.key())?.apply(text, shape));
         let (text, parameters) = lifted.as_ref().map_or((text, &[][..]), |(text, parameters)| (text, parameters));
-        let prepared = self.cached(text, &types_of(parameters)).filter(|it| it.parameter_types.len() == parameters.len())?;
+        let prepared =
+            self.cached(text, &types_of(parameters)).filter(|it| it.parameter_types.len() == parameters.len())?;
         Some(bound(prepared, lifted.map(|(_, parameters)| parameters).unwrap_or_default()))
     }
 
@@ -98,7 +108,8 @@ impl Session {
         if let (Some(shape), Some(statement), false) = (&shape, &parsed, self.executor.transaction.has_failed) {
             let lifting = Arc::new(Lifting::of(statement, shape));
             self.executor.coordinator.plans.keep_lifting(shape.key(), lifting.clone());
-            if let Some((text, parameters)) = lifting.apply(source.text, shape).filter(|(_, lifted)| !lifted.is_empty()) {
+            if let Some((text, parameters)) = lifting.apply(source.text, shape).filter(|(_, lifted)| !lifted.is_empty())
+            {
                 // Errors must speak of the text that the client sent.
                 self.analyse(source.text, &[], Origin::Analysis).await.map_err(|error| shift(error, source.offset))?;
                 return Ok(bound(self.prepare(&text, &types_of(&parameters)).await?, parameters));
@@ -106,7 +117,10 @@ impl Session {
         }
         let prepared = self.prepare_parsed(source.text, parsed, &[], source.offset).await?;
         if !prepared.parameter_types.is_empty() {
-            return Err(SqlError::raised(howdah_common::error::SqlState::UNDEFINED_PARAMETER, "there is no parameter $1"));
+            return Err(SqlError::raised(
+                howdah_common::error::SqlState::UNDEFINED_PARAMETER,
+                "there is no parameter $1",
+            ));
         }
         Ok(bound(prepared, Vec::new()))
     }

@@ -77,7 +77,8 @@ impl Executor {
     }
 
     async fn ask_who_wrote(&mut self) -> SqlResult<()> {
-        let doubtful: Vec<_> = self.writers().filter(|writer| writer.wrote == Wrote::Perhaps).map(|it| it.group).collect();
+        let doubtful: Vec<_> =
+            self.writers().filter(|writer| writer.wrote == Wrote::Perhaps).map(|it| it.group).collect();
         let ask = |&group| (group, Call::new(Origin::InternalControl, HAS_WRITTEN).staying_prepared());
         for (reply, group) in self.call_each(doubtful.iter().map(ask).collect()).await?.iter().zip(doubtful) {
             if let Some(participant) = self.transaction.participant(group) {
@@ -104,7 +105,11 @@ impl Executor {
     pub(super) fn decision(&self, decider: GroupId) -> Decision {
         let token: [u8; 16] = rand::random();
         let (digest, database) = (hex::encode(Sha256::digest(token)), self.database_name());
-        Decision { name: PreparedName { transaction: self.transaction.id, decider, digest, database }.to_string(), token, version: None }
+        Decision {
+            name: PreparedName { transaction: self.transaction.id, decider, digest, database }.to_string(),
+            token,
+            version: None,
+        }
     }
 
     /// Returns once the decider has committed. Whoever reads the others' rows next waits there for the rest.
@@ -176,7 +181,10 @@ impl Executor {
             if self.leases.has_dirtied(reader.group) || reader.shards == u64::MAX {
                 awaited.push(reader.member());
             } else {
-                self.leases.send_task(reader.lease, Box::new(Task { statements: vec![fixed("COMMIT")], release: true, ..Task::default() }));
+                self.leases.send_task(
+                    reader.lease,
+                    Box::new(Task { statements: vec![fixed("COMMIT")], release: true, ..Task::default() }),
+                );
                 self.leases.forget(reader.lease);
             }
         }

@@ -33,7 +33,8 @@ impl Executor {
     /// Brings these groups into the transaction, and up to date with it.
     pub(super) async fn brief_now(&mut self, groups: Vec<GroupId>) -> SqlResult<()> {
         self.begin_regardless();
-        let works = groups.into_iter().map(|group| crate::executor::Work::new(group, Origin::InternalControl, Vec::new()));
+        let works =
+            groups.into_iter().map(|group| crate::executor::Work::new(group, Origin::InternalControl, Vec::new()));
         self.collect_work(works.collect()).await.map(drop)
     }
 
@@ -49,7 +50,10 @@ impl Executor {
         let transaction = &mut self.transaction;
         let later = transaction.history.split_off(position - 1);
         transaction.history.extend(later.into_iter().filter(|milestone| matches!(milestone, Milestone::Mode(_))));
-        transaction.participants.iter_mut().for_each(|participant| participant.briefed = participant.briefed.min(position));
+        transaction
+            .participants
+            .iter_mut()
+            .for_each(|participant| participant.briefed = participant.briefed.min(position));
         Ok(())
     }
 
@@ -60,7 +64,10 @@ impl Executor {
         self.restore_settings(&settings);
         let transaction = &mut self.transaction;
         transaction.history.truncate(position);
-        transaction.participants.iter_mut().for_each(|participant| participant.briefed = participant.briefed.min(position + 1));
+        transaction
+            .participants
+            .iter_mut()
+            .for_each(|participant| participant.briefed = participant.briefed.min(position + 1));
         transaction.changes = transaction.changes.take().zip(changes).map(|(made, kept)| made[..kept].to_vec());
         transaction.has_failed = false;
         if transaction.has_own_names {
@@ -76,7 +83,9 @@ impl Executor {
             Milestone::Savepoint(savepoint) if savepoint.name == name => Some((index + 1, savepoint)),
             _ => None,
         });
-        found.ok_or_else(|| SqlError::raised(SqlState::INVALID_SAVEPOINT, format!("savepoint \"{name}\" does not exist")))
+        found.ok_or_else(|| {
+            SqlError::raised(SqlState::INVALID_SAVEPOINT, format!("savepoint \"{name}\" does not exist"))
+        })
     }
 
     /// Runs `sql` in the groups that have heard of the savepoint. The others have done nothing since.
@@ -90,7 +99,10 @@ impl Executor {
     pub(super) fn check_participants(&self) -> SqlResult<()> {
         let mut participants = self.transaction.participants.iter();
         match participants.find(|participant| participant.is_lost || self.leases.is_lost(participant.lease)) {
-            Some(lost) => Err(SqlError::WorkerUnavailable { group: lost.group, cause: "the transaction's connection has ended".into() }),
+            Some(lost) => Err(SqlError::WorkerUnavailable {
+                group: lost.group,
+                cause: "the transaction's connection has ended".into(),
+            }),
             None => Ok(()),
         }
     }

@@ -83,7 +83,11 @@ mod tests {
 
     fn victims_of(waits: &[(u64, u64, u32)]) -> Vec<u64> {
         let id = |started| TransactionId { started, coordinator: CoordinatorId(1) };
-        let waits = waits.iter().map(|&(waiter, holder, group)| Wait { waiter: id(waiter), holder: id(holder), group: GroupId(group) });
+        let waits = waits.iter().map(|&(waiter, holder, group)| Wait {
+            waiter: id(waiter),
+            holder: id(holder),
+            group: GroupId(group),
+        });
         victims(&waits.collect()).into_iter().map(|victim| victim.started).collect()
     }
 

@@ -45,7 +45,8 @@ impl Executor {
                 }
             }
         }
-        let takes_snapshot = reading.any(|work| work.origin.joins() || self.transaction.participant(work.group).is_some());
+        let takes_snapshot =
+            reading.any(|work| work.origin.joins() || self.transaction.participant(work.group).is_some());
         if !takes_snapshot || self.transaction.snapshot.is_some() {
             return Ok(());
         }

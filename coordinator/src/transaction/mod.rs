@@ -159,18 +159,22 @@ impl Transaction {
     /// If the group takes part, puts what it has yet to hear before `statements`. Returns its lease and their number.
     pub fn brief(&mut self, group: GroupId, statements: &mut Vec<Statement>) -> Option<(LeaseId, usize)> {
         let &mut Participant { lease, briefed, .. } = self.participant(group)?;
-        let unheard = (briefed..=self.history.len()).map(|position| match position.checked_sub(1).map(|at| &self.history[at]) {
-            None => fixed("BEGIN"),
-            Some(Milestone::Mode(sql)) => fixed(sql),
-            Some(Milestone::Savepoint(_)) => fixed(&savepoint_sql("SAVEPOINT", position)),
-        });
+        let unheard =
+            (briefed..=self.history.len()).map(|position| match position.checked_sub(1).map(|at| &self.history[at]) {
+                None => fixed("BEGIN"),
+                Some(Milestone::Mode(sql)) => fixed(sql),
+                Some(Milestone::Savepoint(_)) => fixed(&savepoint_sql("SAVEPOINT", position)),
+            });
         let before = statements.len();
         statements.splice(0..0, unheard);
         Some((lease, statements.len() - before))
     }
 
-    pub fn note_briefed(&mut self, group: GroupId) {
-        self.participant(group).into_iter().for_each(|participant| participant.briefed += 1);
+    pub fn note_briefed(&mut self, lease: LeaseId) {
+        self.participants
+            .iter_mut()
+            .filter(|participant| participant.lease == lease)
+            .for_each(|participant| participant.briefed += 1);
     }
 
     pub fn note_work(&mut self, group: GroupId, writing: Writing, shards: u64) {

@@ -109,7 +109,12 @@ impl Pool {
         self.owners.lock().get(&process_id).copied()
     }
 
-    pub async fn acquire(&self, opening: &Opening, settings: &[u8], schema_version: u64) -> Result<Pooled, AcquireError> {
+    pub async fn acquire(
+        &self,
+        opening: &Opening,
+        settings: &[u8],
+        schema_version: u64,
+    ) -> Result<Pooled, AcquireError> {
         let pooled = match self.find(opening, settings) {
             Found::Ready(pooled) => pooled,
             found => {
@@ -134,9 +139,11 @@ impl Pool {
         }
         if let Some(idle) = waiting.idle.get_mut(&opening.login) {
             loop {
-                let alike = idle.iter().enumerate().rev().take(SEARCHED).find(|(_, pooled)| pooled.settings.are(settings));
+                let alike =
+                    idle.iter().enumerate().rev().take(SEARCHED).find(|(_, pooled)| pooled.settings.are(settings));
                 let alike = alike.map(|(index, _)| index).filter(|&index| idle[index].settings.can_become(settings));
-                let Some(index) = alike.or_else(|| idle.iter().rposition(|pooled| pooled.settings.can_become(settings)))
+                let Some(index) =
+                    alike.or_else(|| idle.iter().rposition(|pooled| pooled.settings.can_become(settings)))
                 else {
                     break;
                 };
@@ -180,8 +187,14 @@ impl Pool {
         }
     }
 
-    async fn open(&self, opening: &Opening, permit: OwnedSemaphorePermit, schema_version: u64) -> Result<Pooled, AcquireError> {
-        let refused = |code, error: PrepareError| AcquireError::Refused(Diagnostic::new("ERROR", code, &error.to_string()));
+    async fn open(
+        &self,
+        opening: &Opening,
+        permit: OwnedSemaphorePermit,
+        schema_version: u64,
+    ) -> Result<Pooled, AcquireError> {
+        let refused =
+            |code, error: PrepareError| AcquireError::Refused(Diagnostic::new("ERROR", code, &error.to_string()));
         let (database, _) = split_login(&opening.login);
         self.admin.prepare_database(database, opening.database_id).await.map_err(|error| match error {
             PrepareError::NoDatabase(_) => refused("3D000", error),

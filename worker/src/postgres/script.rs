@@ -131,7 +131,13 @@ impl Script {
     }
 
     /// `name` is what [`Script::describe`] returned, if it was called.
-    pub fn bind(&mut self, connection: &mut Connection, statement: &Statement, name: Option<String>, takes_snapshot: bool) {
+    pub fn bind(
+        &mut self,
+        connection: &mut Connection,
+        statement: &Statement,
+        name: Option<String>,
+        takes_snapshot: bool,
+    ) {
         let name = name.unwrap_or_else(|| self.parse(connection, statement));
         frame::write(&mut connection.unsent, frontend::BIND, |body| {
             frame::put_cstr(body, &statement.portal);

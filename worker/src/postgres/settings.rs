@@ -55,7 +55,8 @@ impl AppliedSettings {
     /// The assignments, in order, that lead to `wanted`.
     fn changes<'a>(&'a self, wanted: &'a [u8]) -> Vec<(&'a str, Option<&'a str>)> {
         let value = |encoded, name: &str| decode(encoded).find(|(known, _)| *known == name).map(|(_, value)| value);
-        let names: BTreeSet<_> = self.names.iter().map(String::as_str).chain(decode(wanted).map(|pair| pair.0)).collect();
+        let names: BTreeSet<_> =
+            self.names.iter().map(String::as_str).chain(decode(wanted).map(|pair| pair.0)).collect();
         let lifted = IDENTITY.into_iter().filter(|name| names.contains(name)).map(|name| (name, None));
         let ordinary = names
             .iter()
@@ -103,8 +104,8 @@ mod tests {
 
     #[test]
     fn a_custom_name_keeps_other_sessions_away() {
-        let settings = applied(b"app.tenant\04\0");
-        assert!(settings.can_become(b"app.tenant\05\0"));
+        let settings = applied(b"app.tenant\0a\0");
+        assert!(settings.can_become(b"app.tenant\0b\0"));
         assert!(!settings.can_become(b"timezone\0UTC\0"));
     }
 }

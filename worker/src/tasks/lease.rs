@@ -56,7 +56,8 @@ impl Lease<'_> {
         let mut script = Script::default();
         let end = self.perform(task, &mut script).await;
         // The connection goes back first, because the session's next lease may need this very one.
-        let never_began = self.opening.begins && self.connection.as_ref().is_some_and(|connection| connection.is_idle());
+        let never_began =
+            self.opening.begins && self.connection.as_ref().is_some_and(|connection| connection.is_idle());
         if (task.release && end == DONE) || never_began {
             self.release().await;
         }

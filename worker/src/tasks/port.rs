@@ -99,7 +99,10 @@ impl Port {
                 let credit = std::mem::take(&mut self.owed);
                 self.stream.events.send(Event { lease: self.lease, credit, ..Event::default() }).ok();
             }
-            let cancel_again = async { Box::pin(tokio::time::sleep_until(next_cancel?)).await; Some(()) };
+            let cancel_again = async {
+                Box::pin(tokio::time::sleep_until(next_cancel?)).await;
+                Some(())
+            };
             tokio::select! {
                 biased;
                 moved = connection.exchange(self.credit > 0 || self.closed) => {

@@ -87,7 +87,13 @@ async fn await_verdict(lease: &mut Lease<'_>, registered: &Registered<'_>) -> Op
     None
 }
 
-async fn decide(lease: &mut Lease<'_>, vote: &Vote, registered: &Registered<'_>, commit: bool, script: &mut Script) -> End {
+async fn decide(
+    lease: &mut Lease<'_>,
+    vote: &Vote,
+    registered: &Registered<'_>,
+    commit: bool,
+    script: &mut Script,
+) -> End {
     let mut end = DONE;
     let may_commit = commit && lease.candidate.as_ref().is_some_and(|candidate| candidate.claim());
     if let Some(connection) = lease.connection.as_mut().filter(|_| may_commit) {
