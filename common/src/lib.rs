@@ -3,6 +3,7 @@
 pub mod catalog;
 pub mod daemon;
 pub mod error;
+pub mod failpoint;
 pub mod files;
 pub mod frame;
 pub mod ids;

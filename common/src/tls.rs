@@ -46,7 +46,7 @@ impl NodeIdentity {
     pub fn server(&self) -> anyhow::Result<Server> {
         let tls = ServerTlsConfig::new().identity(self.identity()).client_ca_root(self.authority());
         Ok(Server::builder()
-            .tls_config(tls)?
+            .tls_config(tls.timeout(PING_TIMEOUT))?
             .tcp_nodelay(true)
             .initial_stream_window_size(WINDOW)
             .initial_connection_window_size(WINDOW)
@@ -60,7 +60,8 @@ impl NodeIdentity {
             ClientTlsConfig::new().domain_name(NODE_NAME).identity(self.identity()).ca_certificate(self.authority());
         Ok(Endpoint::from_shared(format!("https://{address}"))
             .with_context(|| format!("{address:?} is not a host and port"))?
-            .tls_config(tls)?
+            // No other timeout covers a peer that accepts the connection and then says nothing.
+            .tls_config(tls.timeout(PING_TIMEOUT))?
             .tcp_nodelay(true)
             .connect_timeout(CONNECT_TIMEOUT)
             .initial_stream_window_size(WINDOW)

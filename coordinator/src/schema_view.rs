@@ -7,7 +7,7 @@ use crate::Coordinator;
 use howdah_common::catalog::{Catalog, PendingChange};
 use howdah_common::error::SqlResult;
 use howdah_common::ids::{GroupId, SchemaVersion};
-use howdah_proto::tasks::PreparedName;
+use howdah_proto::tasks::{PreparedName, Resolution};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
@@ -37,15 +37,25 @@ impl Coordinator {
             self.catalog.refresh().await?;
         }
         if let Some(pending) = pending(&self.catalog.current()) {
-            self.settle_here(version, self.has_committed(GroupId::HOME, &pending.prepared_name).await?);
+            self.settle_here(version, self.outcome_of(&pending).await?);
         }
         Ok(())
     }
 
     /// Asks a transaction's decider. One that has not committed then never can.
-    pub async fn has_committed(&self, decider: GroupId, prepared_name: &str) -> SqlResult<bool> {
+    pub async fn resolve(&self, decider: GroupId, prepared_name: &str) -> SqlResult<Resolution> {
         let name = PreparedName { name: prepared_name.into() };
-        Ok(self.ask_worker(decider, |mut worker| async move { worker.resolve(name).await }).await?.committed)
+        self.ask_worker(decider, |mut worker| async move { worker.resolve(name).await }).await
+    }
+
+    /// The answer counts only if the change is still pending here afterwards.
+    async fn outcome_of(&self, pending: &PendingChange) -> SqlResult<bool> {
+        let resolution = self.resolve(GroupId::HOME, &pending.prepared_name).await?;
+        // After a later change the decision row may have been forgotten. But then Raft has the outcome.
+        if !resolution.committed && resolution.schema_version > pending.version.0 {
+            self.catalog.refresh().await?;
+        }
+        Ok(resolution.committed)
     }
 
     pub async fn settle(&self, version: SchemaVersion, committed: bool) -> SqlResult<()> {
@@ -67,7 +77,7 @@ impl Coordinator {
         if timeout(COMMIT_TIME, self.catalog.watch().wait_for(is_settled)).await.is_ok() {
             return Ok(());
         }
-        self.settle(pending.version, self.has_committed(GroupId::HOME, &pending.prepared_name).await?).await
+        self.settle(pending.version, self.outcome_of(pending).await?).await
     }
 }
 

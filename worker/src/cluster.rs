@@ -31,8 +31,9 @@ impl Cluster {
 
     /// Waits for as long as the coordinators have no quorum.
     pub async fn register(&self, config: &Config) -> anyhow::Result<Registration> {
-        let request =
-            RegisterRequest { group: config.group, name: config.name.clone(), address: config.listen.to_string() };
+        let address = config.advertise.clone().unwrap_or_else(|| config.listen.to_string());
+        self.identity.endpoint(&address)?;
+        let request = RegisterRequest { group: config.group, name: config.name.clone(), address };
         for (attempt, coordinator) in self.coordinators.iter().cycle().enumerate() {
             match coordinator.clone().register(request.clone()).await {
                 Ok(registration) => return Ok(registration.into_inner()),

@@ -19,9 +19,12 @@ pub struct Config {
     /// The folder with ca.crt, node.crt and node.key
     #[arg(long)]
     pub tls_dir: PathBuf,
-    /// The address for other daemons, which must be able to reach it as written
+    /// The address for other daemons
     #[arg(long)]
     pub listen: SocketAddr,
+    /// Where other daemons reach that address [default: the same]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub advertise: Option<String>,
     /// The --listen address of each coordinator
     #[arg(long = "coordinator", value_name = "HOST:PORT", required = true)]
     pub coordinators: Vec<String>,

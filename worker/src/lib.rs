@@ -1,7 +1,7 @@
 //! The worker daemon: it fronts one PostgreSQL and runs the coordinators' tasks there.
 
 mod cluster;
-mod commit;
+pub mod commit;
 mod config;
 pub mod postgres;
 mod schema;
@@ -26,6 +26,7 @@ use tonic::transport::server::TcpIncoming;
 
 /// What a worker's services share.
 struct Worker {
+    group: GroupId,
     cluster: Cluster,
     admin: Arc<Admin>,
     pool: Arc<Pool>,
@@ -72,6 +73,7 @@ async fn serve(config: &Config, identity: NodeIdentity, supervisor: &Supervisor)
         Err(PrepareError::Failed(error)) => return Err(error),
     }
     let worker = Arc::new(Worker {
+        group: GroupId(config.group),
         cluster,
         pool: Pool::start(directory.join(format!(".s.PGSQL.{port}")), admin.clone()).await?,
         admin,

@@ -47,7 +47,8 @@ impl worker_server::Worker for Service {
     }
 
     async fn list_prepared(&self, _: Request<Empty>) -> Result<Response<PreparedNames>, Status> {
-        Ok(Response::new(PreparedNames { names: commit::list_prepared(&self.0).await.map_err(unavailable)? }))
+        let names = commit::list_prepared(&self.0).await.map_err(unavailable)?;
+        Ok(Response::new(PreparedNames { names, group: self.0.group.0 }))
     }
 
     async fn list_waits(&self, _: Request<Empty>) -> Result<Response<Waits>, Status> {

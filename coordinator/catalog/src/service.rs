@@ -77,7 +77,12 @@ impl Cluster for CatalogNode {
     }
 
     async fn groups(&self, _: Request<GroupsRequest>) -> Result<Response<GroupAddresses>, Status> {
-        let addresses = self.current().groups.iter().map(|(id, group)| (id.0, group.address.clone())).collect();
+        let catalog = self.current();
+        // Groups are fixed from the first schema change on. A worker that missed one would forget decisions too soon.
+        if catalog.schema_version.0 == 0 && catalog.pending.is_none() {
+            return Err(unavailable("this coordinator may not know every worker group yet"));
+        }
+        let addresses = catalog.groups.iter().map(|(id, group)| (id.0, group.address.clone())).collect();
         Ok(Response::new(GroupAddresses { addresses }))
     }
 }

@@ -7,10 +7,6 @@ use howdah_common::error::{SqlResult, SqlState};
 use howdah_common::frame::backend;
 use howdah_proto::tasks::Empty;
 use howdah_proto::tasks::request::Kind;
-use std::time::Duration;
-
-/// How long proposals may hold up commits while a cut waits for other groups.
-const CUT_PATIENCE: Duration = Duration::from_millis(100);
 
 /// How far the groups are from snapshots that agree.
 pub enum Agreement {
@@ -87,10 +83,14 @@ impl Executor {
                 return Ok(());
             } else if !flight.any(State::Running) {
                 return Err(self.overtake(flight));
-            } else if !cut.holds_up_commits() {
-                self.await_event(true).await;
-            } else if tokio::time::timeout(CUT_PATIENCE, self.await_event(true)).await.is_err() {
-                orders = cut.overdue();
+            }
+            match cut.patience() {
+                None => self.await_event(true).await,
+                Some(patience) => {
+                    if tokio::time::timeout(patience, self.await_event(true)).await.is_err() {
+                        orders = cut.overdue();
+                    }
+                }
             }
         }
     }

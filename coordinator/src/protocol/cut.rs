@@ -4,6 +4,13 @@
 //! of such a commit, the others' proposals are withdrawn, and asked for again once it has caught up.
 
 use howdah_proto::tasks::Stamp;
+use std::time::Duration;
+
+/// How long proposals may at first hold up commits. It doubles with each withdrawal, or groups that are all slow would
+/// take turns for ever.
+const FIRST_PATIENCE: Duration = Duration::from_millis(100);
+/// Less than the time after which a worker drops a cut.
+const LONGEST_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Order {
@@ -26,17 +33,18 @@ enum Standing {
 pub struct Cut {
     groups: Vec<Standing>,
     is_abandoned: bool,
+    patience: Duration,
 }
 
 impl Cut {
     /// Each group has been sent its task, which asks for a proposal.
     pub fn new(groups: usize) -> Self {
-        Cut { groups: vec![Standing::Asked; groups], is_abandoned: false }
+        Cut { groups: vec![Standing::Asked; groups], is_abandoned: false, patience: FIRST_PATIENCE }
     }
 
-    /// While this holds, [`Cut::overdue`] must be called unless something else happens soon.
-    pub fn holds_up_commits(&self) -> bool {
-        self.groups.iter().any(|standing| matches!(standing, Standing::Proposed(_)))
+    /// Present while it holds up commits. [`Cut::overdue`] must be called if nothing happens for so long.
+    pub fn patience(&self) -> Option<Duration> {
+        self.groups.iter().any(|standing| matches!(standing, Standing::Proposed(_))).then_some(self.patience)
     }
 
     pub fn proposed(&mut self, group: usize, proposal: Stamp) -> Vec<(usize, Order)> {
@@ -58,6 +66,7 @@ impl Cut {
     }
 
     pub fn overdue(&mut self) -> Vec<(usize, Order)> {
+        self.patience = LONGEST_PATIENCE.min(self.patience * 2);
         self.order(|standing| matches!(standing, Standing::Proposed(_)), Standing::Withdrawn, Order::Withdraw)
     }
 

@@ -4,6 +4,7 @@ use super::{Isolation, Participant, Wrote};
 use crate::executor::{Call, Executor, Flight, Formats, Member, Origin, fixed, statement};
 use crate::protocol::commit::{Commit, DECIDER, Order, Outcome};
 use howdah_common::error::{SqlError, SqlResult};
+use howdah_common::failpoint;
 use howdah_common::ids::{GroupId, SchemaVersion};
 use howdah_common::prepared_name::PreparedName;
 use howdah_common::quote;
@@ -14,7 +15,9 @@ use std::time::Duration;
 
 const HAS_WRITTEN: &str = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL";
 const CAN_DEFER: &str = "SELECT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgdeferrable)";
-const DECIDE: &str = "INSERT INTO howdah.decisions (token, schema_version) VALUES ($1, $2)";
+/// A function may have turned `synchronous_commit` off, and a decision that a crash undid would leave half a commit.
+const DECIDE: &str = "INSERT INTO howdah.decisions (token, schema_version) VALUES ($1, $2) \
+    RETURNING pg_catalog.set_config('synchronous_commit', 'on', true)";
 /// How often a decider that was lost in the middle of its commit is asked for the outcome.
 const INQUIRIES: usize = 20;
 const INQUIRY_PAUSE: Duration = Duration::from_millis(100);
@@ -114,7 +117,7 @@ impl Executor {
 
     /// Returns once the decider has committed. Whoever reads the others' rows next waits there for the rest.
     pub(super) async fn commit_together(&mut self, writers: Vec<Participant>, decision: &Decision) -> SqlResult<()> {
-        fail::fail_point!("coordinator-before-vote");
+        failpoint::reach("coordinator-before-vote");
         let mut commit = Commit::new(writers.len());
         for (index, writer) in writers.iter().enumerate() {
             self.send_task(&writer.member(), Box::new(vote(writer, decision, index == DECIDER)));
@@ -126,14 +129,14 @@ impl Executor {
             orders = commit.voted(index, flight.members[0].proposal.filter(|_| voted.is_ok()));
             outcome = outcome.and(voted);
         }
-        fail::fail_point!("coordinator-after-vote");
+        failpoint::reach("coordinator-after-vote");
         self.obey(&writers, orders);
         let Some(stamp) = commit.stamp() else { return outcome };
 
         self.coordinator.offers.note_contention(stamp);
         let decider = Member { commits: true, ..writers[DECIDER].member() };
         let outcome = self.see_through(&mut Flight::uninterruptible(vec![decider])).await;
-        fail::fail_point!("coordinator-after-decision");
+        failpoint::reach("coordinator-after-decision");
         let orders = commit.decided(match &outcome {
             Ok(()) => Outcome::Committed,
             Err(SqlError::CommitUnknown(_)) => Outcome::Unknown,
@@ -164,7 +167,7 @@ impl Executor {
     async fn inquire(&mut self, decider: GroupId, decision: &Decision) -> SqlResult<()> {
         for _ in 0..INQUIRIES {
             // Only "committed" is proof. Once the others have finished, the decision row may be forgotten.
-            match self.coordinator.has_committed(decider, &decision.name).await {
+            match self.coordinator.resolve(decider, &decision.name).await.map(|resolution| resolution.committed) {
                 Ok(true) => return Ok(()),
                 Ok(false) => break,
                 Err(_) => tokio::time::sleep(INQUIRY_PAUSE).await,

@@ -4,6 +4,7 @@ use super::Wrote;
 use crate::executor::Executor;
 use howdah_common::catalog::Change;
 use howdah_common::error::{SqlError, SqlResult};
+use howdah_common::failpoint;
 use howdah_common::ids::GroupId;
 
 impl Executor {
@@ -36,9 +37,11 @@ impl Executor {
                 Err(earlier) => coordinator.await_settlement(&earlier).await?,
             }
         };
+        failpoint::reach("coordinator-after-propose");
         decision.version = Some(version);
         let writers = self.take_writers();
         let outcome = self.commit_together(writers, &decision).await;
+        failpoint::reach("coordinator-before-settle");
         // Whatever is left unsettled here, any coordinator settles later from the decision row.
         if !matches!(outcome, Err(SqlError::CommitUnknown(_)))
             && let Err(error) = coordinator.settle(version, outcome.is_ok()).await

@@ -1,7 +1,7 @@
 //! Lets tasks wait on the [`Sequencer`].
 
 use super::sequencer::{Kind, Sequencer, Ticket};
-use howdah_proto::tasks::Stamp;
+use howdah_proto::tasks::{Resolution, Stamp};
 use parking_lot::Mutex;
 use std::time::Duration;
 use tokio::sync::Notify;
@@ -53,6 +53,11 @@ impl Gate {
         self.register(Kind::Commit { shards })
     }
 
+    /// For a transaction that was prepared before this start. Its stamp may be of a later era than this worker's.
+    pub fn note_recovered(&self, resolution: &Resolution) {
+        self.register_commit(u64::MAX).resolve(resolution);
+    }
+
     pub async fn register_cut(&self) -> Registered<'_> {
         let horizon = self.sequencer.lock().horizon();
         self.wait_until(|sequencer| sequencer.are_stamped(horizon)).await;
@@ -86,8 +91,11 @@ impl Registered<'_> {
         self.gate.change(|sequencer| sequencer.stamp(self.ticket, stamp));
     }
 
-    pub fn stamp_at_most(&self, bound: Stamp) {
-        self.gate.change(|sequencer| sequencer.stamp_at_most(self.ticket, bound));
+    /// Takes the decider's word for a commit whose verdict, and perhaps whose stamp, never came.
+    pub fn resolve(&self, resolution: &Resolution) {
+        if let Some(bound) = resolution.stamp.filter(|_| resolution.committed) {
+            self.gate.change(|sequencer| sequencer.stamp_at_most(self.ticket, bound));
+        }
     }
 
     pub async fn await_turn(&self) {
@@ -95,10 +103,14 @@ impl Registered<'_> {
     }
 
     /// A commit's wait, which a coordinator that stalls in the middle of a cut cannot prolong.
-    pub async fn await_commit_turn(&self) {
-        if tokio::time::timeout(OVERDUE_CUT, self.await_turn()).await.is_err() {
-            tracing::warn!("dropping cuts that hold up a commit");
-            self.gate.change(|sequencer| sequencer.drop_cuts_below(self.ticket));
+    pub async fn await_commit_turn<F: Future>(&self, sleep: impl FnOnce(Duration) -> F) {
+        tokio::select! {
+            biased;
+            () = self.await_turn() => {}
+            _ = sleep(OVERDUE_CUT) => {
+                tracing::warn!("dropping cuts that hold up a commit");
+                self.gate.change(|sequencer| sequencer.drop_cuts_below(self.ticket));
+            }
         }
     }
 

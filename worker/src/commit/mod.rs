@@ -7,4 +7,4 @@ mod sequencer;
 
 pub use deciders::{Candidate, Deciders};
 pub use gate::{Gate, Registered};
-pub use recovery::{finish_prepared, learn_outcome, list_prepared, recover_and_sweep, resolve};
+pub(crate) use recovery::{await_exit, finish_prepared, learn_outcome, list_prepared, recover_and_sweep, resolve};

@@ -1,7 +1,8 @@
 //! Finishes prepared transactions whatever has crashed, and forgets decisions that nobody can still ask about.
 
 use crate::Worker;
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use howdah_common::failpoint;
 use howdah_common::prepared_name::{self, PreparedName};
 use howdah_common::quote;
 use howdah_proto::tasks::{self, Empty, Resolution, Transaction};
@@ -14,6 +15,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The decider's side of a doubt.
 pub async fn resolve(worker: &Worker, name: &PreparedName) -> anyhow::Result<Resolution> {
+    // The caller's address for the decider may be out of date, and here the row would be missing.
+    ensure!(name.decider == worker.group, "group {} was asked in place of group {}", worker.group, name.decider);
     let id = name.transaction;
     worker.deciders.fence(Transaction { started: id.started, coordinator: id.coordinator.0 }).await;
     let committed = match worker.admin.connect(&name.database).await {
@@ -29,11 +32,25 @@ pub async fn resolve(worker: &Worker, name: &PreparedName) -> anyhow::Result<Res
 
 /// Asks the decider until it answers.
 pub async fn learn_outcome(worker: &Worker, name: &PreparedName) -> Resolution {
-    persist("learn the outcome of a prepared transaction", || async {
+    let resolution = persist("learn the outcome of a prepared transaction", || async {
         let mut decider = worker.cluster.workers().await?.remove(&name.decider).context("its decider is unknown")?;
         Ok(decider.resolve(tasks::PreparedName { name: name.to_string() }).await?.into_inner())
     })
-    .await
+    .await;
+    failpoint::reach("worker-after-resolution");
+    resolution
+}
+
+/// Returns once a backend whose connection broke has gone. Until then it may have logged a commit or a `PREPARE` that
+/// does not show: one that was killed stays listed, and its transaction in progress, until PostgreSQL has restarted.
+pub async fn await_exit(worker: &Worker, backend: i32) {
+    let query = "SELECT FROM pg_stat_activity WHERE pid = $1 AND pid <> pg_backend_pid() AND state <> 'idle'";
+    persist("learn how a lost connection's transaction ended", || async {
+        let listed = worker.admin.connect_anywhere().await?.query(query, &[&backend]).await?;
+        ensure!(listed.is_empty(), "process {backend} is still there");
+        Ok(())
+    })
+    .await;
 }
 
 /// Tries until the transaction is no longer prepared.
@@ -58,7 +75,8 @@ pub async fn list_prepared(worker: &Worker) -> anyhow::Result<Vec<String>> {
 pub async fn recover_and_sweep(worker: Arc<Worker>) {
     let names = persist("list prepared transactions", || list_prepared(&worker)).await;
     for name in names.iter().filter_map(|name| name.parse::<PreparedName>().ok()) {
-        let committed = learn_outcome(&worker, &name).await.committed;
+        let resolution @ Resolution { committed, .. } = learn_outcome(&worker, &name).await;
+        worker.gate.note_recovered(&resolution);
         finish_prepared(&worker, &name, committed).await;
         tracing::info!(transaction = %name.transaction, committed, "recovered a prepared transaction");
     }
@@ -82,10 +100,12 @@ async fn sweep(worker: &Worker, database: &str) -> anyhow::Result<bool> {
     let query = "SELECT pg_current_snapshot()::text";
     let horizon: String = worker.admin.connect(database).await?.query_one(query, &[]).await?.get(0);
     let mut in_doubt = Vec::new();
-    for mut peer in worker.cluster.workers().await?.into_values() {
-        let names = peer.list_prepared(Empty {}).await?.into_inner().names;
-        in_doubt.extend(names.iter().filter_map(|name| Some(name.parse::<PreparedName>().ok()?.digest)));
+    for (group, mut peer) in worker.cluster.workers().await? {
+        let listed = peer.list_prepared(Empty {}).await?.into_inner();
+        ensure!(listed.group == group.0, "group {} answers at the address of group {group}", listed.group);
+        in_doubt.extend(listed.names.iter().filter_map(|name| Some(name.parse::<PreparedName>().ok()?.digest)));
     }
+    failpoint::reach("worker-before-forget");
     // An idle connection would stop the database being dropped.
     let client = worker.admin.connect(database).await?.once();
     let forget = "SELECT howdah.forget_decisions($1::text::pg_snapshot, $2, $3)";

@@ -6,6 +6,7 @@ use crate::commit::Registered;
 use crate::postgres::connection::Connection;
 use crate::postgres::script::Script;
 use howdah_common::error::{Diagnostic, SqlState};
+use howdah_common::failpoint;
 use howdah_proto::tasks::request::Kind;
 use howdah_proto::tasks::{Action, Cut, Task};
 use std::io;
@@ -59,6 +60,7 @@ pub async fn start(
         script.sync(connection);
         return Ok(());
     };
+    failpoint::reach("worker-before-snapshot");
     run(connection, script, Some(name));
     port.relay(connection, script, socket_path, |script| script.has_snapshot).await?;
     if !cut.finish() && !script.failed {
@@ -90,7 +92,7 @@ async fn agree_on_stamp<'a>(worker: &'a Worker, port: &mut Port, script: &mut Sc
             Some(Kind::Withdraw(_)) => cut = None,
             Some(Kind::Stamp(stamp)) => {
                 let cut = cut?;
-                cut.stamp(stamp);
+                cut.stamp(if failpoint::is_planted("planted-torn-cut") { Default::default() } else { stamp });
                 port.unless_cancelled(cut.await_turn()).await?;
                 return Some(cut);
             }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// How long a task waits for other transactions' commits, which stall only while their decider is down.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(30);
+pub const COMMIT_PATIENCE: Duration = Duration::from_secs(30);
 const SCRATCH_RETRY: Duration = Duration::from_secs(1);
 /// Stands for a task that ran to its end, until [`Lease::report`] fills it in.
 pub const DONE: End = End::Done(Done { is_open: false, schema_version: 0 });

@@ -25,7 +25,10 @@ struct Stream {
 }
 
 pub async fn serve(worker: Arc<Worker>, mut requests: Streaming<Request>, events: UnboundedSender<Event>) {
-    worker.recovered.wait().await;
+    // Recovery needs the deciders. While one is down, ending the stream fails its tasks instead of leaving them to hang.
+    if tokio::time::timeout(lease::COMMIT_PATIENCE, worker.recovered.wait()).await.is_err() {
+        return;
+    }
     let stream = Arc::new(Stream { id: rand::random(), events, leases: Mutex::default() });
     while let Ok(Some(Request { lease, kind: Some(kind) })) = requests.message().await {
         match kind {

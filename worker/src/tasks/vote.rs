@@ -1,15 +1,18 @@
 //! A lease's part in a distributed commit. It sees the commit through even if the coordinator dies.
 
 use super::lease::{DONE, Lease};
-use crate::commit::{Registered, finish_prepared, learn_outcome};
+use crate::Worker;
+use crate::commit::{Registered, await_exit, finish_prepared, learn_outcome};
 use crate::postgres::connection::ConnectionError;
 use crate::postgres::script::Script;
 use howdah_common::error::{Diagnostic, SqlState};
+use howdah_common::failpoint;
 use howdah_common::prepared_name::PreparedName;
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
 use howdah_proto::tasks::{Task, Vote};
 use std::time::Duration;
+use tokio::time::sleep;
 
 /// How long a vote waits for its verdict before the workers settle the transaction among themselves.
 const OVERDUE_VERDICT: Duration = Duration::from_secs(10);
@@ -19,23 +22,26 @@ pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
     let worker = lease.worker;
     let mut script = Script::default();
     // In a failed transaction, PREPARE TRANSACTION rolls back and reports no error.
-    let is_sound = lease.connection.as_ref().is_some_and(|connection| connection.can_commit());
-    let Some(name) = vote.prepared_name.parse::<PreparedName>().ok().filter(|_| is_sound) else {
+    let backend = lease.connection.as_ref().filter(|connection| connection.can_commit()).map(|it| it.process_id);
+    let Some((name, backend)) = vote.prepared_name.parse::<PreparedName>().ok().zip(backend) else {
         lease.release().await;
         lease.port.send(&mut script, Some(End::Unavailable("the transaction cannot commit".into())));
         return false;
     };
 
+    failpoint::reach("worker-before-vote");
     let end = lease.perform(task, &mut script).await;
     let has_voted = end == DONE && !script.failed;
-    fail::fail_point!("worker-after-vote");
+    failpoint::reach("worker-after-vote");
     if !vote.decides || !has_voted {
         lease.release().await;
     }
     if !has_voted {
+        let is_broken = matches!(end, End::Broken(_));
         lease.report(&mut script, end);
         // With no proposal there can be no commit, and the PREPARE may have gone through before the connection broke.
-        if !vote.decides {
+        if !vote.decides && is_broken {
+            await_exit(worker, backend).await;
             finish_prepared(worker, &name, false).await;
         }
         return false;
@@ -45,9 +51,16 @@ pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
     script.proposal = Some(registered.proposal);
     lease.report(&mut script, DONE);
     let verdict = tokio::time::timeout(OVERDUE_VERDICT, await_verdict(lease, &registered)).await.ok().flatten();
-    fail::fail_point!("worker-after-verdict");
+    failpoint::reach("worker-after-verdict");
     let end = if vote.decides {
         let end = decide(lease, &vote, &registered, verdict == Some(true), &mut script).await;
+        if matches!(end, End::Broken(_)) {
+            lease.report(&mut script, end);
+            // The lease's candidate makes doubts wait meanwhile, and `registered` makes readers wait.
+            await_exit(worker, backend).await;
+            worker.deciders.note_unswept(&name.database);
+            return false;
+        }
         worker.deciders.note_unswept(&name.database);
         end
     } else {
@@ -56,19 +69,18 @@ pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
             None => {
                 let resolution = learn_outcome(worker, &name).await;
                 tracing::info!(transaction = %name.transaction, resolution.committed, "resolved a transaction in doubt");
-                registered.stamp_at_most(resolution.stamp.unwrap_or_default());
+                registered.resolve(&resolution);
                 resolution.committed
             }
         };
         if commit {
-            registered.await_commit_turn().await;
-            worker.raise_schema_version(vote.schema_version);
+            await_commit_turn(worker, &vote, &registered).await;
         }
-        finish_prepared(worker, &name, commit).await;
+        finish_prepared(worker, &name, commit && !failpoint::is_planted("planted-lost-commit")).await;
         DONE
     };
     drop(registered);
-    fail::fail_point!("worker-after-commit");
+    failpoint::reach("worker-after-commit");
     // Without a verdict nobody waits for this; a late one is turned away, and its coordinator asks the decider.
     if verdict.is_some() {
         lease.report(&mut script, end);
@@ -79,12 +91,21 @@ pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
 async fn await_verdict(lease: &mut Lease<'_>, registered: &Registered<'_>) -> Option<bool> {
     while !lease.port.closed {
         match lease.port.receive().await {
-            Some(Kind::Stamp(stamp)) => registered.stamp(stamp),
+            Some(Kind::Stamp(stamp)) => {
+                registered.stamp(stamp);
+                failpoint::reach("worker-after-stamp");
+            }
             Some(Kind::Verdict(verdict)) => return Some(verdict.commit),
             _ => {}
         }
     }
     None
+}
+
+async fn await_commit_turn(worker: &Worker, vote: &Vote, registered: &Registered<'_>) {
+    registered.await_commit_turn(sleep).await;
+    worker.raise_schema_version(vote.schema_version);
+    failpoint::reach("worker-before-commit");
 }
 
 async fn decide(
@@ -97,8 +118,7 @@ async fn decide(
     let mut end = DONE;
     let may_commit = commit && lease.candidate.as_ref().is_some_and(|candidate| candidate.claim());
     if let Some(connection) = lease.connection.as_mut().filter(|_| may_commit) {
-        registered.await_commit_turn().await;
-        lease.worker.raise_schema_version(vote.schema_version);
+        await_commit_turn(lease.worker, vote, registered).await;
         // No cancel reaches this COMMIT.
         match connection.run_sql("COMMIT").await {
             Ok(output) => script.pass_on(&output),
