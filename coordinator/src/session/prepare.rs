@@ -33,7 +33,7 @@ pub struct Prepared {
 pub enum Body {
     Empty,
     Query(Box<Query>),
-    Utility(Statement),
+    Utility(Box<Statement>),
 }
 
 pub struct Query {
@@ -158,7 +158,7 @@ impl Session {
                 let description =
                     self.describe_utility(&statement, text, declared_types).await.map_err(|it| shift(it, offset))?;
                 let is_lasting = !matches!(statement.node, NodeEnum::FetchStmt(_) | NodeEnum::ExecuteStmt(_));
-                (Body::Utility(statement), description.unwrap_or_else(declared), is_lasting)
+                (Body::Utility(Box::new(statement)), description.unwrap_or_else(declared), is_lasting)
             }
         };
         let is_shared = match &body {
