@@ -95,6 +95,8 @@ impl Script {
     pub fn close_unkept(&mut self, connection: &mut Connection) {
         for name in std::mem::take(&mut connection.statements.unclosed) {
             self.close(connection, b'S', &name);
+            // Nothing follows it in a task that declines its cut, and PostgreSQL would keep the reply back.
+            self.flush(connection);
         }
     }
 
