@@ -4,6 +4,7 @@ use crate::{Comparison, Difference};
 use std::path::Path;
 
 const SET_UP_FILES: [&str; 3] = ["schema.sql", "distribute.sql", "load.sql"];
+const IN_FAILED_TRANSACTION: &str = "25P02";
 const AUTOCOMMIT_MARK: &str = "[autocommit]";
 
 /// A comment and the statements under it, one on each line.
@@ -21,7 +22,9 @@ impl Case {
     pub async fn run(&self, mut both: Comparison) -> Result<(), Difference> {
         let wrap = |sql| (!self.autocommit).then_some(sql);
         for sql in wrap("BEGIN").into_iter().chain(self.statements.iter().map(String::as_str)).chain(wrap("ROLLBACK")) {
-            both.compare(sql).await?;
+            let error = both.compare(sql).await?.error;
+            let is_ignored = error.is_some_and(|error| error.code == IN_FAILED_TRANSACTION);
+            assert!(!is_ignored, "{}: an earlier error keeps this from being tested\n{sql}", self.name);
         }
         Ok(())
     }

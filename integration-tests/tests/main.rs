@@ -3,8 +3,10 @@
 mod coordinators;
 mod crash;
 mod differential;
+mod dml;
 mod flights;
 mod login;
+mod plans;
 mod schema;
 mod sdk;
 mod supervisor;

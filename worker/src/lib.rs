@@ -4,7 +4,7 @@ mod cluster;
 pub mod commit;
 mod config;
 pub mod postgres;
-mod schema;
+pub mod schema;
 mod service;
 mod tasks;
 

@@ -1,6 +1,6 @@
 //! Shows plans to people, in `EXPLAIN` and in the golden files.
 
-use crate::plan::{Delivery, Fragment, KeyValue, Keys, Part, Sql, Step, Target};
+use crate::plan::{Delivery, Fragment, Input, KeyValue, Keys, Part, Sql, Stage, StageWork, Step, Target};
 use std::fmt::{Display, Formatter, Result};
 
 /// A shard shows under its table's plain name, and inputs as `{input 1}`.
@@ -47,6 +47,7 @@ impl Display for Target {
             Target::AnyGroup => f.write_str("Any group"),
             Target::Shards { keys: None, .. } => f.write_str("All shards"),
             Target::Shards { keys: Some(keys), .. } => write!(f, "Shards of {keys}"),
+            Target::Cursor { name, .. } => write!(f, "Shard of cursor {name}"),
         }
     }
 }
@@ -62,8 +63,15 @@ fn write_step(step: &Step, indent: usize, f: &mut Formatter<'_>) -> Result {
     let otherwise = match step {
         Step::Run(fragment) => return write_fragment(fragment, indent, f),
         Step::Refuse { what, .. } => return write!(f, "Refuse: {what}"),
-        Step::IfOneShard { keys, sql, otherwise, .. } => {
+        Step::Staged { stages, last } => {
+            stages.iter().try_for_each(|stage| write_stage(stage, indent, f))?;
+            f.write_str("Then: ")?;
+            return write_step(last, indent, f);
+        }
+        Step::Kept(stage) => return write!(f, "Rows of stage {}", stage.number),
+        Step::IfOneShard { keys, sql, inputs, otherwise, .. } => {
             write!(f, "One shard of {keys}: {sql}")?;
+            write_inputs(inputs, indent + 2, f)?;
             otherwise
         }
         Step::InsertRows { keys, head, rows, tail, otherwise, .. } => {
@@ -75,10 +83,31 @@ fn write_step(step: &Step, indent: usize, f: &mut Formatter<'_>) -> Result {
     write_step(otherwise, indent, f)
 }
 
+fn write_stage(stage: &Stage, indent: usize, f: &mut Formatter<'_>) -> Result {
+    write!(f, "Stage {}{}: ", stage.number, if stage.is_counted { ", counted" } else { "" })?;
+    match &stage.work {
+        StageWork::Read(Input { source: step, .. }) | StageWork::Write { step, .. } => write_step(step, indent + 2, f)?,
+        StageWork::Lock(locking) => {
+            f.write_str("Lock in turn: ")?;
+            write_step(&locking.lock.source, indent + 2, f)?;
+            write!(f, "\n{:indent$}  Candidates: ", "")?;
+            write_step(&locking.candidates, indent + 2, f)?;
+        }
+    }
+    write!(f, "\n{:indent$}", "")
+}
+
 fn write_fragment(fragment: &Fragment, indent: usize, f: &mut Formatter<'_>) -> Result {
     write!(f, "{}: {}", fragment.target, fragment.sql)?;
     let indent = indent + 2;
-    for (index, input) in fragment.inputs.iter().enumerate() {
+    if let Some(recheck) = &fragment.recheck {
+        write!(f, "\n{:indent$}Recheck: {recheck}", "")?;
+    }
+    write_inputs(&fragment.inputs, indent, f)
+}
+
+fn write_inputs(inputs: &[Input], indent: usize, f: &mut Formatter<'_>) -> Result {
+    for (index, input) in inputs.iter().enumerate() {
         let delivery = match input.delivery {
             Delivery::Whole => "",
             Delivery::ByHash => " by hash",

@@ -87,6 +87,11 @@ pub(crate) struct Relation {
     pub primary_key: Vec<i16>,
     pub has_rules: bool,
     pub references_itself: bool,
+    pub foreign_keys: Vec<ForeignKey>,
+    /// The numbers of the columns to which foreign keys point.
+    pub referenced_columns: Vec<i16>,
+    /// The tables from which a chain of foreign keys leads to it.
+    pub dependents: Vec<TableId>,
     /// The caller may insert into every column.
     pub may_insert: bool,
     /// What reading it runs: policies, or the calls in a view.
@@ -94,6 +99,12 @@ pub(crate) struct Relation {
     /// What writing it runs besides: triggers, checks, defaults and index expressions, and those of its cascades.
     pub write_code: Code,
     pub view: Option<View>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct ForeignKey {
+    pub parent: TableId,
+    pub columns: Vec<i16>,
 }
 
 /// Code that runs without the statement naming it.

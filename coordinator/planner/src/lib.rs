@@ -71,10 +71,11 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Plan, PlanError>
         let parameter_types = &types.clone();
         let query = analysis::analyse(&current, Context { parameter_types, ..*context })?;
         let Some(expanded) = expand::step(&query, &supplies, &mut types)? else {
-            let step = rungs::climb(&query, &supplies)?;
+            let step = rungs::plan(&query, &supplies)?;
             let is_hidden = rewrite::hides_rows(&query) || query.effects.reads_metadata;
             let is_plain = query.sharded().next().is_none() && query.effects.reference_targets.is_empty() && !is_hidden;
-            let effects = query.effects;
+            let mut effects = query.effects;
+            effects.locks_rows |= supplies.has_stages();
             return Ok(Plan { step, command, supplied: supplies.into_list(), own_parameters, is_plain, effects });
         };
         // Defaults are repeated in each row, so they may grow it in proportion.

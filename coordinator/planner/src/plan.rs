@@ -4,6 +4,7 @@
 //! one cached plan serves all parameters.
 
 use howdah_common::ids::{ColocationId, NamespaceId, TableId};
+use std::sync::Arc;
 
 /// How to run one `SELECT`, `INSERT`, `UPDATE`, `DELETE` or `MERGE`.
 ///
@@ -72,6 +73,8 @@ pub enum Supplied {
     StatementTime,
     /// A `bigint`: the next value of this sequence of the home group. Values are drawn in the order of the list.
     NextValue { sequence: u32 },
+    /// A `text` that starts as NULL. A [`Locking`] sets it before each use.
+    Variable,
 }
 
 /// One step of a distributed plan. Rows stream from the leaves to the client.
@@ -80,12 +83,66 @@ pub enum Step {
     /// Delivers every input and then runs the fragment. Rows of different shards interleave in any order.
     Run(Fragment),
     /// Runs `sql` on one shard if every key falls in it, which keeps the order of its rows. Else runs `otherwise`.
-    IfOneShard { colocation: ColocationId, keys: Keys, sql: Sql, otherwise: Box<Step> },
+    IfOneShard { colocation: ColocationId, keys: Keys, sql: Sql, inputs: Vec<Input>, otherwise: Box<Step> },
     /// Runs `head`, the comma-separated rows whose key a shard owns, and `tail`, on each shard that owns one.
     /// `keys` has one value for each row. Runs `otherwise` if a key cannot be hashed.
     InsertRows { colocation: ColocationId, keys: Keys, head: Sql, rows: Vec<Sql>, tail: Sql, otherwise: Box<Step> },
     /// Fails with `0A000`. It stands where only some parameter values are refused.
     Refuse { what: String, hint: String },
+    /// Runs each stage to its end, in order and in one transaction, and then `last`.
+    Staged { stages: Vec<Arc<Stage>>, last: Box<Step> },
+    /// The rows of a stage that has run. It stands only as the source of an input.
+    Kept(Arc<Stage>),
+}
+
+/// Work whose rows are kept for later steps.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stage {
+    /// Unique in its plan.
+    pub number: usize,
+    pub work: StageWork,
+    /// If any stage is counted, the command tag has the sum of their row counts instead of the last step's.
+    pub is_counted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum StageWork {
+    Read(Input),
+    /// `like` reads the columns of its `RETURNING`, and is asked only for their types. Without it no rows are kept.
+    Write {
+        step: Step,
+        like: Option<Input>,
+    },
+    Lock(Locking),
+}
+
+impl Stage {
+    /// An input that has the columns of the rows that it keeps.
+    pub fn rows(&self) -> Option<&Input> {
+        match &self.work {
+            StageWork::Read(rows) | StageWork::Lock(Locking { lock: rows, .. }) => Some(rows),
+            StageWork::Write { like, .. } => like.as_ref(),
+        }
+    }
+}
+
+/// Locks the first rows of an order that spans shards, and no others.
+///
+/// Candidates are read without locks and then locked in that order, until enough of them have been.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Locking {
+    /// Gives each candidate's key hash and `ctid`, and the number of rows to lock.
+    pub candidates: Step,
+    /// The variable that says how many more candidates than that to read.
+    pub spare: usize,
+    /// A fragment for one shard at a time, which locks and returns the candidates that still qualify. Its last column is
+    /// their `ctid` as text.
+    pub lock: Input,
+    /// The variable that holds the array of their `ctid`s.
+    pub rows: usize,
+    pub skips_locked: bool,
+    /// Clients rely on the order of the locks to avoid deadlocks.
+    pub is_ordered: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -97,6 +154,9 @@ pub struct Fragment {
     pub access: Access,
     /// Inputs that are reads with no inputs of their own are all read in one snapshot.
     pub inputs: Vec<Input>,
+    /// A condition that each group evaluates after its shards' rows, in their snapshot. It is never true, and fails
+    /// with `40001` if a row that they passed over as deleted has moved to another shard.
+    pub recheck: Option<Sql>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,6 +179,11 @@ pub enum Target {
     Shards {
         colocation: ColocationId,
         keys: Option<Keys>,
+    },
+    /// The one shard that the session's cursor of this name reads.
+    Cursor {
+        colocation: ColocationId,
+        name: String,
     },
 }
 

@@ -176,7 +176,14 @@ impl Executor {
             self.absorb(flight, &read, &mut deliveries, &mut destinations).await?;
         }
         for (index, source) in nested {
-            let formats = Formats(deliveries[index].layout.columns.iter().map(|shape| shape.is_binary()).collect());
+            if let Routed::Kept(stage) = source {
+                for chunk in 0.. {
+                    let Some(rows) = run.kept_rows(stage, chunk).await? else { break };
+                    self.absorb_rows(&rows, &[index], &mut deliveries, &mut destinations).await?;
+                }
+                continue;
+            }
+            let formats = deliveries[index].layout.formats();
             let rows = Box::pin(self.start_step(source, run, &formats, Usage::Run)).await?;
             self.absorb(rows.flight, &[index], &mut deliveries, &mut destinations).await?;
         }
@@ -229,7 +236,7 @@ impl Executor {
                     renderer.text(if index == 0 { "" } else { " UNION ALL " });
                     renderer.text(&format!("SELECT {tag}{} FROM (", padded_columns(&layouts, tag)));
                 }
-                renderer.union(leaves[tag].1.sql, place);
+                renderer.union(&leaves[tag].1, place);
                 if is_tagged {
                     renderer.text(&format!(") AS input ({})", layouts[tag].names()));
                 }
@@ -249,22 +256,33 @@ impl Executor {
         destinations: &mut Destinations<'_>,
     ) -> SqlResult<()> {
         while let Some(piece) = self.pull(&mut flight).await? {
-            let Piece::Rows { rows, .. } = piece else { continue };
-            for row in frame::frames(&rows) {
-                let values = row.body().get(2..).unwrap_or_default();
-                let own = if let [only] = *read { Some((only, values)) } else { untag(values, deliveries, read) };
-                own.and_then(|(input, values)| destinations.add(&mut deliveries[input], values)).ok_or_else(|| {
-                    SqlError::raised(SqlState::INTERNAL_ERROR, "a row of an input has no place to go")
-                })?;
+            if let Piece::Rows { rows, .. } = piece {
+                self.absorb_rows(&rows, read, deliveries, destinations).await?;
             }
-            for Delivery { layout, bins } in deliveries.iter_mut() {
-                for (bin, place) in bins.iter_mut().zip(destinations.places) {
-                    if bin.scratch.is_none() && bin.rows.len() > ARRAY_BYTES {
-                        bin.scratch = Some(self.open_scratch(place.group, layout).await?);
-                    }
-                    if let Some(scratch) = bin.scratch.as_mut().filter(|_| bin.rows.len() > BATCH_BYTES) {
-                        self.feed_scratch(scratch, bin.rows.split().freeze()).await?;
-                    }
+        }
+        Ok(())
+    }
+
+    async fn absorb_rows(
+        &mut self,
+        rows: &[u8],
+        read: &[usize],
+        deliveries: &mut [Delivery],
+        destinations: &mut Destinations<'_>,
+    ) -> SqlResult<()> {
+        for row in frame::frames(rows) {
+            let values = row.body().get(2..).unwrap_or_default();
+            let own = if let [only] = *read { Some((only, values)) } else { untag(values, deliveries, read) };
+            own.and_then(|(input, values)| destinations.add(&mut deliveries[input], values))
+                .ok_or_else(|| SqlError::raised(SqlState::INTERNAL_ERROR, "a row of an input has no place to go"))?;
+        }
+        for Delivery { layout, bins } in deliveries.iter_mut() {
+            for (bin, place) in bins.iter_mut().zip(destinations.places) {
+                if bin.scratch.is_none() && bin.rows.len() > ARRAY_BYTES {
+                    bin.scratch = Some(self.open_scratch(place.group, layout).await?);
+                }
+                if let Some(scratch) = bin.scratch.as_mut().filter(|_| bin.rows.len() > BATCH_BYTES) {
+                    self.feed_scratch(scratch, bin.rows.split().freeze()).await?;
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Fills the holes in a fragment's SQL for one group.
 
 use super::inputs::Delivered;
-use super::route::Place;
+use super::route::{Place, Placed};
 use super::types::TypeMap;
 use super::{Execution, Formats, statement};
 use howdah_common::catalog::{Shard, ShardSchema};
@@ -68,22 +68,27 @@ impl<'a> Renderer<'a> {
     }
 
     /// The rows of a read from all of a group's shards. Being one statement, they share a snapshot.
-    pub fn union(&mut self, sql: &Sql, place: &Place) {
-        if place.shards.len() <= 1 {
-            return self.sql(sql, place.shards.first());
+    pub fn union(&mut self, placed: &Placed, place: &Place) {
+        if place.shards.len() <= 1 && placed.recheck.is_none() {
+            return self.sql(placed.sql, place.shards.first());
         }
-        for (index, shard) in place.shards.iter().enumerate() {
+        // A recheck has an arm of its own, which gives no rows.
+        for (index, shard) in place.shards.iter().chain(placed.recheck.and(place.shards.first())).enumerate() {
             self.text(if index == 0 { "SELECT * FROM (" } else { " UNION ALL SELECT * FROM (" });
-            self.sql(sql, Some(shard));
+            self.sql(placed.sql, Some(shard));
             self.text(") AS shard");
+        }
+        if let Some(recheck) = placed.recheck {
+            self.text(" WHERE ");
+            self.sql(recheck, None);
         }
     }
 
     /// One statement that writes all of a group's shards. It returns their `RETURNING` rows, or else their number.
-    pub fn writes(&mut self, sql: &Sql, place: &Place, returning: bool, marks_snapshot: bool) {
+    pub fn writes(&mut self, placed: &Placed, place: &Place, returning: bool, marks_snapshot: bool) {
         for (index, shard) in place.tasks().enumerate() {
             write!(self.text, "{} howdah_{index} AS (", if index == 0 { "WITH" } else { "," }).ok();
-            self.sql(sql, shard);
+            self.sql(placed.sql, shard);
             self.text(if returning { ")" } else { " RETURNING NULL)" });
         }
         let (result, columns) = if returning { ("*", "*") } else { ("pg_catalog.count(*)", "") };
@@ -91,6 +96,10 @@ impl<'a> Renderer<'a> {
         for index in 0..place.tasks().count() {
             write!(self.text, "{}SELECT {columns} FROM howdah_{index}", if index == 0 { "" } else { " UNION ALL " })
                 .ok();
+        }
+        if let Some(recheck) = placed.recheck {
+            write!(self.text, " UNION ALL SELECT {columns} FROM howdah_0 WHERE ").ok();
+            self.sql(recheck, None);
         }
         self.text(if marks_snapshot { ") AS written WHERE (SELECT howdah.mark_snapshot())" } else { ") AS written" });
     }

@@ -1,11 +1,12 @@
 //! Finds the groups and shards that a step needs for its parameters.
 
 use super::render::Renderer;
+use super::stages::Staged;
 use super::{Execution, Executor, Formats, Origin, Work};
 use howdah_common::catalog::{Colocation, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId};
-use howdah_planner::plan::{Access, Command, Input, Keys, Sql, Step, Target};
+use howdah_planner::plan::{Access, Command, Input, Keys, Sql, Stage, Step, Target};
 use howdah_proto::tasks::{UNSHARDED, shard_bit};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,6 +20,9 @@ pub enum Routed<'a> {
         tail: &'a Sql,
         shards: Vec<(Shard, Vec<usize>)>,
     },
+    /// Each stage is routed when its turn comes.
+    Staged(Staged<'a>),
+    Kept(&'a Stage),
 }
 
 /// A fragment, and where it runs.
@@ -26,6 +30,7 @@ pub struct Placed<'a> {
     pub sql: &'a Sql,
     pub access: Access,
     pub inputs: &'a [Input],
+    pub recheck: Option<&'a Sql>,
     /// At least one.
     pub places: Vec<Place>,
 }
@@ -53,6 +58,7 @@ impl Routed<'_> {
         match self {
             Routed::Fragment(placed) => placed.places.iter().map(|place| place.tasks().count()).sum(),
             Routed::Rows { shards, .. } => shards.len(),
+            Routed::Staged(_) | Routed::Kept(_) => 0,
         }
     }
 
@@ -60,7 +66,7 @@ impl Routed<'_> {
     pub fn only_group(&self) -> Option<GroupId> {
         match self {
             Routed::Fragment(Placed { places, inputs: [], .. }) if places.len() == 1 => Some(places[0].group),
-            Routed::Fragment(_) => None,
+            Routed::Fragment(_) | Routed::Staged(_) | Routed::Kept(_) => None,
             Routed::Rows { shards, .. } => {
                 let group = shards.first()?.0.group;
                 shards.iter().all(|(shard, _)| shard.group == group).then_some(group)
@@ -85,16 +91,19 @@ impl Executor {
         loop {
             step = match step {
                 Step::Refuse { what, hint } => return Err(SqlError::unsupported(what, hint)),
+                Step::Staged { stages, last } => return Ok(Routed::Staged(Staged { stages, last, command })),
+                Step::Kept(stage) => return Ok(Routed::Kept(stage)),
                 Step::Run(fragment) => {
                     let places = self.places(&fragment.target, run).await?;
                     return Ok(Routed::Fragment(Placed {
                         sql: &fragment.sql,
                         access: fragment.access,
                         inputs: &fragment.inputs,
+                        recheck: fragment.recheck.as_ref(),
                         places,
                     }));
                 }
-                Step::IfOneShard { colocation, keys, sql, otherwise } => {
+                Step::IfOneShard { colocation, keys, sql, inputs, otherwise } => {
                     let colocation = self.colocation(*colocation)?;
                     let Some(hashes) = self.hashes(keys, run).await? else {
                         step = otherwise;
@@ -104,7 +113,7 @@ impl Executor {
                     if hashes.iter().all(|hash| (shard.min_hash..=shard.max_hash).contains(hash)) {
                         let access = if command == Command::Select { Access::Read } else { Access::TopLevelWrite };
                         let places = vec![Place { group: shard.group, shards: vec![shard] }];
-                        return Ok(Routed::Fragment(Placed { sql, access, inputs: &[], places }));
+                        return Ok(Routed::Fragment(Placed { sql, access, inputs, recheck: None, places }));
                     }
                     otherwise
                 }
@@ -128,6 +137,10 @@ impl Executor {
         let (colocation, keys) = match target {
             Target::Home => return Ok(vec![Place { group: GroupId::HOME, shards: Vec::new() }]),
             Target::AnyGroup => return Ok(vec![Place { group: self.any_group(), shards: Vec::new() }]),
+            Target::Cursor { .. } => {
+                let (what, hint) = ("WHERE CURRENT OF cannot stand inside WITH here", "Run the write by itself.");
+                return run.cursor.take().map(|place| vec![place]).ok_or_else(|| SqlError::unsupported(what, hint));
+            }
             Target::Shards { colocation, keys } => (self.colocation(*colocation)?, keys),
         };
         let hashes = match keys {

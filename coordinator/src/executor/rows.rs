@@ -17,13 +17,20 @@ pub struct Rows {
     types: Vec<(GroupId, Arc<TypeMap>)>,
     /// The place in an `INSERT` of each row, as the members return them. Clients rely on the order of `RETURNING`.
     pub(super) order: Vec<usize>,
+    /// The rows that earlier stages wrote, where the command tag counts those.
+    pub(super) counted: Option<u64>,
 }
 
 impl Rows {
     pub fn of(flight: Flight, run: &Execution, formats: &Formats) -> Self {
         let (width, embedding) = (run.column_types.len(), embedding(run, formats));
         let types = if embedding.is_empty() { Vec::new() } else { run.types.clone() };
-        Rows { flight, width, embedding, types, order: Vec::new() }
+        Rows { flight, width, embedding, types, order: Vec::new(), counted: None }
+    }
+
+    /// For the command tag, once all rows have been read.
+    pub fn count(&self) -> u64 {
+        self.counted.unwrap_or_else(|| self.flight.count())
     }
 }
 

@@ -4,7 +4,7 @@ use super::inputs::Delivered;
 use super::render::Renderer;
 use super::{Execution, Executor, Formats, Origin, Routed, Work};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
-use howdah_planner::plan::{Delivery, Input};
+use howdah_planner::plan::{Delivery, Input, Step};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
@@ -72,6 +72,10 @@ impl Layout {
         Layout { restored: restored.join(", "), is_hashed: input.delivery == Delivery::ByHash, columns }
     }
 
+    pub fn formats(&self) -> Formats {
+        Formats(self.columns.iter().map(Shape::is_binary).collect())
+    }
+
     /// `c1, c2` and so on.
     pub fn names(&self) -> String {
         column_names(self.columns.len())
@@ -89,6 +93,7 @@ impl Executor {
         source: &Routed<'_>,
         run: &mut Execution<'_>,
     ) -> SqlResult<Arc<Layout>> {
+        let input = if let Step::Kept(stage) = &input.source { stage.rows().unwrap_or(input) } else { input };
         let key = std::ptr::from_ref(input).addr();
         let known = run.shapes.0.lock().get(&key).cloned();
         let layout = match known {
@@ -115,6 +120,9 @@ impl Executor {
     /// Plans the source on one shard, and runs none of it.
     async fn probe(&mut self, input: &Input, source: &Routed<'_>, run: &mut Execution<'_>) -> SqlResult<Vec<Shape>> {
         let unreadable = || SqlError::raised(SqlState::INTERNAL_ERROR, "cannot tell the types of an input");
+        if let Some(read) = self.route_past_stages(source, run).await? {
+            return Box::pin(self.probe(input, &read, run)).await;
+        }
         let Routed::Fragment(placed) = source else { return Err(unreadable()) };
         let mut inputs = Vec::new();
         for inner in placed.inputs {

@@ -3,11 +3,12 @@
 use super::inputs::Delivered;
 use super::render::Renderer;
 use super::route::{Place, Placed, Routed};
+use super::spool::Spool;
 use super::supplied::Clock;
 use super::types::{TypeMap, is_users};
 use super::{Executor, Formats, Origin, Rows, Shapes, Work, Writing, rows};
 use howdah_common::catalog::Shard;
-use howdah_common::error::SqlResult;
+use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::{Access, Effects, Parameter, Sql};
 use howdah_proto::tasks::{Action, Cut, Statement, UNSHARDED, shard_bit};
@@ -21,6 +22,10 @@ pub struct Execution<'a> {
     pub shapes: &'a Shapes,
     /// The types that the client was told, if the rows are for the client.
     pub column_types: &'a [u32],
+    /// The shard of the cursor that `WHERE CURRENT OF` names.
+    pub cursor: Option<Place>,
+    /// The rows of the stages that have run, by their numbers.
+    pub(super) kept: Vec<(usize, Spool)>,
     pub(super) reuse: u64,
     /// For the groups whose type numbers it needs.
     pub(super) types: Vec<(GroupId, Arc<TypeMap>)>,
@@ -48,7 +53,17 @@ impl<'a> Execution<'a> {
     pub fn new(executor: &mut Executor, parameters: Vec<Parameter>, effects: &'a Effects, shapes: &'a Shapes) -> Self {
         executor.attempt.is_query = true;
         let reuse = if effects.parse_time_literals { 0 } else { executor.scope().reuse };
-        Execution { parameters, effects, shapes, column_types: &[], reuse, types: Vec::new(), clocks: Vec::new() }
+        Execution {
+            parameters,
+            effects,
+            shapes,
+            column_types: &[],
+            cursor: None,
+            kept: Vec::new(),
+            reuse,
+            types: Vec::new(),
+            clocks: Vec::new(),
+        }
     }
 
     /// Work that is part of this plan.
@@ -82,6 +97,8 @@ impl Executor {
         }
         match routed {
             Routed::Fragment(placed) => self.start_fragment(placed, run, formats, usage).await,
+            Routed::Staged(staged) => Box::pin(self.start_stages(staged, run, formats, usage)).await,
+            Routed::Kept(_) => Err(SqlError::raised(SqlState::INTERNAL_ERROR, "a stage's rows are only an input")),
             Routed::Rows { head, rows, tail, shards } => {
                 self.start_insert([head, tail], rows, &shards, run, formats).await
             }
@@ -195,11 +212,11 @@ fn fragment_work(
 ) -> SqlResult<Work> {
     let renderer = || Renderer::new(run, place.group, inputs);
     let work = |statements| run.work(place.group, place.mask(), placed.access, statements);
-    let is_alone = place.shards.len() <= 1 && cut == Cut::None;
+    let is_alone = place.shards.len() <= 1 && cut == Cut::None && placed.recheck.is_none();
     match placed.access {
         Access::Write { returning } if !is_alone => {
             let mut renderer = renderer();
-            renderer.writes(placed.sql, place, returning, cut == Cut::AtMark);
+            renderer.writes(placed, place, returning, cut == Cut::AtMark);
             let statement = if returning { renderer.finish(formats) } else { renderer.finish(&Formats::default()) };
             Ok(Work { counts_in_row: !returning, ..work(vec![statement?]) })
         }
@@ -216,7 +233,7 @@ fn fragment_work(
             if let Usage::After(prefix) = usage {
                 renderer.text(prefix);
             }
-            renderer.union(placed.sql, place);
+            renderer.union(placed, place);
             let statement = renderer.finish(formats)?;
             Ok(match usage {
                 Usage::Run => work(vec![statement]),

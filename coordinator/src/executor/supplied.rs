@@ -8,6 +8,7 @@ use howdah_common::quote;
 use howdah_planner::plan::{Parameter, Supplied};
 
 const INT8: u32 = 20;
+const TEXT: u32 = 25;
 const TIMESTAMPTZ: u32 = 1184;
 /// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
 const EPOCH: u64 = 946_684_800_000_000;
@@ -29,7 +30,7 @@ impl Executor {
     pub async fn supply(&mut self, run: &mut Execution<'_>, supplied: &[Supplied], will_run: bool) -> SqlResult<()> {
         let sequences = supplied.iter().filter_map(|value| match value {
             Supplied::NextValue { sequence } => Some(*sequence),
-            Supplied::TransactionTime | Supplied::StatementTime => None,
+            Supplied::TransactionTime | Supplied::StatementTime | Supplied::Variable => None,
         });
         let sequences: Vec<_> = sequences.filter(|_| will_run).collect();
         let mut drawn = self.draw(&sequences).await?.into_iter();
@@ -38,6 +39,7 @@ impl Executor {
                 Supplied::NextValue { .. } => {
                     Parameter { type_id: INT8, binary: false, value: Some(drawn.next().unwrap_or("1".into())) }
                 }
+                Supplied::Variable => Parameter { type_id: TEXT, binary: false, value: None },
                 Supplied::TransactionTime | Supplied::StatementTime => {
                     let is_transactions = *value == Supplied::TransactionTime;
                     run.clocks.push(Clock { parameter: run.parameters.len(), is_transactions });

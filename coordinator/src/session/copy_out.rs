@@ -181,7 +181,7 @@ impl Session {
         }
         client.send_empty(backend::COPY_DONE);
         self.end_query(query, &portal).await?;
-        Ok(format!("COPY {}", rows.flight.count()))
+        Ok(format!("COPY {}", rows.count()))
     }
 
     /// Copies no rows of these columns at home. Returns the `CopyOutResponse`, and the header line if there is one.

@@ -5,6 +5,7 @@ use super::columns::Columns;
 use super::dispatch::{Manner, Portal};
 use super::prepare::Body;
 use crate::executor::{Call, Formats, Origin, Routed, Shapes, Usage, statement};
+use howdah_common::catalog::Shard;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_common::quote;
@@ -22,6 +23,8 @@ const HOLD: i32 = 0x20;
 
 pub struct Cursor {
     group: GroupId,
+    /// The one shard that it reads, if it reads no other rows.
+    pub shard: Option<Shard>,
     pub columns: Arc<Columns>,
     is_binary: bool,
     pub is_held: bool,
@@ -35,6 +38,7 @@ fn gathered(source: &Step, columns: usize) -> Step {
         sql: Sql(vec![Part::Text("SELECT * FROM ".into()), Part::Input(0), Part::Text(" howdah_rows".into())]),
         access: Access::Read,
         inputs: vec![Input { source: source.clone(), columns, keeps_domains: false, delivery: Delivery::Whole }],
+        recheck: None,
     })
 }
 
@@ -63,6 +67,7 @@ impl Session {
         let inner = Portal::new(prepared.clone(), portal.parameters.clone(), Formats::default());
         let (whole, shapes) = (gathered(&query.plan.step, columns.types.len()), Shapes::default());
         let (mut run, mut routed) = self.begin_query(query, &inner, true).await?;
+        let shard = super::current_of::only_shard(&routed);
         if !matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1) {
             run.shapes = &shapes;
             routed = self.executor.route(&whole, Command::Select, &mut run).await?;
@@ -72,7 +77,7 @@ impl Session {
         let group = rows.flight.members[0].group;
         self.cursors.insert(
             name.clone(),
-            Cursor { group, columns: columns.clone(), is_binary: has(BINARY), is_held: has(HOLD) },
+            Cursor { group, shard, columns: columns.clone(), is_binary: has(BINARY), is_held: has(HOLD) },
         );
         Ok("DECLARE CURSOR")
     }

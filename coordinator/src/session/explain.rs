@@ -4,12 +4,12 @@ use super::Session;
 use super::control::{is_on, options};
 use super::dispatch::{Manner, Portal};
 use super::prepare::Body;
-use crate::executor::{Execution, Formats, Origin, Placed, Routed, Usage};
+use crate::executor::{Execution, Formats, Origin, Placed, Routed, Staged, Usage};
 use bytes::BufMut;
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::frame::{self, backend};
 use howdah_planner::Statement;
-use howdah_planner::plan::{Command, Delivery};
+use howdah_planner::plan::{Command, Delivery, Input, StageWork};
 use pg_query::NodeEnum;
 use pg_query::protobuf::ExplainStmt;
 use serde::Serialize;
@@ -21,8 +21,10 @@ struct Node {
     kind: &'static str,
     #[serde(rename = "Task Count")]
     task_count: usize,
-    #[serde(rename = "Query")]
+    #[serde(rename = "Query", skip_serializing_if = "String::is_empty")]
     query: String,
+    #[serde(rename = "Stage", skip_serializing_if = "Option::is_none")]
+    stage: Option<usize>,
     #[serde(rename = "Delivery", skip_serializing_if = "Option::is_none")]
     delivery: Option<&'static str>,
     #[serde(rename = "Task Plan", skip_serializing_if = "Vec::is_empty")]
@@ -45,8 +47,13 @@ impl Node {
     fn write(&self, indent: usize, lines: &mut Vec<String>) {
         let (arrow, inner) = if indent == 0 { ("", 2) } else { ("->  ", indent + 6) };
         lines.push(format!("{:indent$}{arrow}{}", "", self.kind));
-        let details = [format!("Task Count: {}", self.task_count), format!("Query: {}", self.query)];
-        let details = details.into_iter().chain(self.delivery.map(|delivery| format!("Delivery: {delivery}")));
+        let details = [
+            self.stage.map(|stage| format!("Stage: {stage}")),
+            Some(format!("Task Count: {}", self.task_count)),
+            (!self.query.is_empty()).then(|| format!("Query: {}", self.query)),
+            self.delivery.map(|delivery| format!("Delivery: {delivery}")),
+        ];
+        let details = details.into_iter().flatten();
         let task_plan = self.task_plan.iter().map(|line| format!("  {line}"));
         let heading = (!self.task_plan.is_empty()).then(|| "Task Plan:".to_owned());
         lines.extend(details.chain(heading).chain(task_plan).map(|line| format!("{:inner$}{line}", "")));
@@ -108,7 +115,7 @@ impl Session {
             let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::Run).await?;
             self.executor.drain(&mut rows.flight).await?;
             (report.rows, report.milliseconds) =
-                (Some(rows.flight.count()), Some(started.elapsed().as_micros() as f64 / 1000.0));
+                (Some(rows.count()), Some(started.elapsed().as_micros() as f64 / 1000.0));
         }
         self.end_query(query, &inner).await?;
 
@@ -134,16 +141,22 @@ impl Session {
         let (kind, query) = match routed {
             Routed::Rows { head, tail, .. } => ("Insert into shards", format!("{head}…{tail}")),
             Routed::Fragment(placed) => (kind_of(placed), placed.sql.to_string()),
+            Routed::Staged(_) => ("Run in stages", String::new()),
+            Routed::Kept(stage) => ("Read kept rows", format!("those of stage {}", stage.number)),
         };
         let query = query.split_whitespace().collect::<Vec<_>>().join(" ");
         let mut node = Node {
             kind,
             task_count: routed.task_count(),
             query,
+            stage: None,
             delivery: None,
             task_plan: Vec::new(),
             inputs: Vec::new(),
         };
+        if let Routed::Staged(staged) = routed {
+            return Box::pin(self.outline_stages(staged, node, run, task_prefix)).await;
+        }
         let Routed::Fragment(placed) = routed else { return Ok(node) };
         for input in placed.inputs {
             let source = self.executor.route(&input.source, Command::Select, run).await?;
@@ -154,6 +167,30 @@ impl Session {
         }
         if placed.inputs.is_empty() {
             node.task_plan = self.executor.explain_one_task(placed, run, task_prefix).await?;
+        }
+        Ok(node)
+    }
+
+    /// The node counts the tasks of all its steps.
+    async fn outline_stages(
+        &mut self,
+        staged: &Staged<'_>,
+        mut node: Node,
+        run: &mut Execution<'_>,
+        task_prefix: &str,
+    ) -> SqlResult<Node> {
+        let steps = staged.stages.iter().flat_map(|stage| {
+            let steps = match &stage.work {
+                StageWork::Read(Input { source: step, .. }) | StageWork::Write { step, .. } => vec![step],
+                StageWork::Lock(locking) => vec![&locking.candidates, &locking.lock.source],
+            };
+            steps.into_iter().map(|step| (Some(stage.number), step))
+        });
+        let steps: Vec<_> = steps.chain([(None, staged.last)]).collect();
+        for (stage, step) in steps {
+            let routed = self.executor.route(step, Command::Select, run).await?;
+            node.task_count += routed.task_count();
+            node.inputs.push(Node { stage, ..self.outline(&routed, run, task_prefix).await? });
         }
         Ok(node)
     }

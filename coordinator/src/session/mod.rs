@@ -5,6 +5,7 @@ mod columns;
 mod control;
 mod copy;
 mod copy_out;
+mod current_of;
 mod cursors;
 mod dispatch;
 mod explain;

@@ -69,7 +69,7 @@ impl Session {
             ))
             .await;
         }
-        Ok(Completion::Tag(command_tag(plan.command, rows.flight.count())))
+        Ok(Completion::Tag(command_tag(plan.command, rows.count())))
     }
 
     /// Does what must come before a query's step, and routes it.
@@ -79,6 +79,7 @@ impl Session {
         portal: &'a Portal,
         will_run: bool,
     ) -> SqlResult<(Execution<'a>, Routed<'a>)> {
+        let cursor = self.place_of_cursor(&query.plan.step)?;
         let (plan, executor) = (&query.plan, &mut self.executor);
         if is_attended(&plan.effects) {
             Box::pin(async {
@@ -97,7 +98,7 @@ impl Session {
             .await?;
         }
         let mut run = Execution::new(executor, portal.parameters.clone(), &plan.effects, &query.shapes);
-        run.column_types = portal.prepared.column_types();
+        (run.column_types, run.cursor) = (portal.prepared.column_types(), cursor);
         if !plan.supplied.is_empty() {
             Box::pin(executor.supply(&mut run, &plan.supplied, will_run)).await?;
         }

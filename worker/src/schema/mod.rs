@@ -33,6 +33,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "aggregates",
     "session",
     "decisions",
+    "moves",
     "journal"
 ];
 

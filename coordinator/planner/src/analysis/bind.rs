@@ -33,6 +33,7 @@ pub fn analyse<'a>(statement: &'a Statement, context: Context<'a>) -> Result<Que
         references: Default::default(),
         unlabelled: Default::default(),
         effects: Effects::default(),
+        kept: Vec::new(),
     };
     let mut binder =
         Binder { query, frames: Vec::new(), referenced_levels: Vec::new(), request: Request::default(), refusal: None };
@@ -71,8 +72,7 @@ impl<'a> Binder<'a> {
 
     fn new_level(&mut self, node: Option<&'a NodeEnum>, bind: impl FnOnce(&mut Self)) -> LevelId {
         let level = self.query.levels.len();
-        let parent = self.frames.last().map(|frame| frame.level);
-        self.query.levels.push(Level { node, parent, column_reach: level, cte_reach: level, ..Level::default() });
+        self.query.levels.push(Level { node, column_reach: level, cte_reach: level, ..Level::default() });
         self.frames.push(Frame { level, entries: Vec::new(), ctes: Vec::new(), after_grouping: false });
         bind(self);
         self.frames.pop();
@@ -87,7 +87,15 @@ impl<'a> Binder<'a> {
         for node in nodes(&with.ctes) {
             let NodeEnum::CommonTableExpr(cte) = node else { continue };
             let (name, owner, aliases) = (&*cte.ctename, self.level(), strings(&cte.aliascolnames));
-            self.query.ctes.push(Cte { name, owner, body: None, aliases, uses: Vec::new(), recursive: false });
+            self.query.ctes.push(Cte {
+                node: cte,
+                name,
+                owner,
+                body: None,
+                aliases,
+                uses: Vec::new(),
+                recursive: false,
+            });
             bodies.extend(child(&cte.ctequery));
         }
         if with.recursive {

@@ -28,7 +28,9 @@ impl<'a> Binder<'a> {
             NodeEnum::TypeCast(cast) => cast.type_name.as_ref().map(|it| strings(&it.names)).unwrap_or_default(),
             _ => Vec::new(),
         };
-        if let [.., schema, _] = name[..] {
+        if let [.., schema, _] = name[..]
+            && name.join(".") != crate::locality::pins::HASH_FUNCTION
+        {
             self.checked(crate::check_schema(schema));
         }
         calls::request_names(node, facts, &mut self.request);

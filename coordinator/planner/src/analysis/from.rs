@@ -2,13 +2,15 @@
 
 use super::bind::Binder;
 use super::scope::{Entry, Field};
-use super::{Condition, Item, ItemId, LevelId, Meaning, Placement, Source, Table, Test, Var, calls};
+use super::{Condition, Item, ItemId, KEPT_FUNCTION, LevelId, Meaning, Placement, Source, Table, Test, Var, calls};
 use crate::facts::Name;
 use crate::hash::family;
 use crate::syntax::tree::{self, child, nodes, strings};
 use crate::{hiding, key_column};
 use howdah_common::catalog::Distribution;
-use pg_query::protobuf::{Alias, FuncCall, JoinExpr, JoinType, RangeFunction, RangeTableSample, RangeVar};
+use pg_query::protobuf::{
+    Alias, FuncCall, JoinExpr, JoinType, RangeFunction, RangeTableSample, RangeVar, a_const::Val,
+};
 use pg_query::{Node, NodeEnum};
 use std::ops::Range;
 
@@ -36,6 +38,10 @@ impl<'a> Binder<'a> {
             NodeEnum::JoinExpr(join) => {
                 self.note(node);
                 self.add_join(join);
+            }
+            NodeEnum::RangeFunction(function) if let Some(kept) = kept_rows(function) => {
+                self.query.kept.push(kept);
+                self.add_item(Source::Function, "", &function.alias, (Vec::new(), false));
             }
             _ => {
                 self.operands(node);
@@ -118,6 +124,8 @@ impl<'a> Binder<'a> {
             source,
             needed: vec![false; columns.len()],
             columns,
+            open,
+            later_levels: self.query.levels.len(),
             nullable_from: None,
             starred: false,
             alias_hidden: false,
@@ -131,10 +139,7 @@ impl<'a> Binder<'a> {
     }
 
     fn function(&self, function: &'a RangeFunction) -> (&'a str, &'a Option<Alias>, Columns<'a>) {
-        let first = function.functions.first().and_then(|pair| match &pair.node {
-            Some(NodeEnum::List(pair)) => nodes(&pair.items).next(),
-            _ => None,
-        });
+        let first = first_function(function);
         let name = first.and_then(|first| super::labels::implied(first, &|_| None)).map_or("", |(name, _)| name);
         let declared = nodes(&function.coldeflist).filter_map(|column| match column {
             NodeEnum::ColumnDef(column) => Some(&*column.colname),
@@ -282,6 +287,17 @@ impl<'a> Binder<'a> {
         };
         names.into_iter().map(merge).collect()
     }
+}
+
+fn first_function(function: &RangeFunction) -> Option<&NodeEnum> {
+    let NodeEnum::List(pair) = nodes(&function.functions).next()? else { return None };
+    nodes(&pair.items).next()
+}
+
+fn kept_rows(function: &RangeFunction) -> Option<(&FuncCall, usize)> {
+    let NodeEnum::FuncCall(call) = first_function(function)? else { return None };
+    let Val::Ival(stage) = tree::constant(nodes(&call.args).next()?)? else { return None };
+    (strings(&call.funcname).join(".") == KEPT_FUNCTION).then_some((call, stage.ival as usize))
 }
 
 fn rename<'a>(columns: &mut Vec<&'a str>, aliases: &[&'a str]) {

@@ -19,8 +19,8 @@ use crate::plan::Effects;
 use crate::{Context, Statement};
 use calls::Traits;
 use howdah_common::ids::ColocationId;
-use pg_query::NodeEnum;
-use pg_query::protobuf::{ColumnRef, FuncCall, RangeTableSample, RangeVar, SelectStmt, WindowDef};
+use pg_query::protobuf::{ColumnRef, CommonTableExpr, FuncCall, RangeTableSample, RangeVar, SelectStmt, WindowDef};
+use pg_query::{Node, NodeEnum};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -29,6 +29,10 @@ pub type LevelId = usize;
 pub type ItemId = usize;
 
 pub const TOP: LevelId = 0;
+
+/// In a statement that the planner has written, `howdah.kept(n) AS alias (columns)` stands for the rows of a stage.
+/// No such function exists, so no client's statement has it.
+pub const KEPT_FUNCTION: &str = "howdah.kept";
 
 pub struct Query<'a> {
     pub statement: &'a Statement,
@@ -42,6 +46,8 @@ pub struct Query<'a> {
     /// Items of select lists that take their name from the node at a location.
     pub unlabelled: BTreeMap<i32, labels::Unlabelled<'a>>,
     pub effects: Effects,
+    /// The calls of [`KEPT_FUNCTION`], each with its stage.
+    pub kept: Vec<(&'a FuncCall, usize)>,
 }
 
 /// One `SELECT`, set operation, `VALUES` list or write.
@@ -51,7 +57,6 @@ pub struct Level<'a> {
     pub node: Option<&'a NodeEnum>,
     pub select: Option<&'a SelectStmt>,
     pub write: Option<Write<'a>>,
-    pub parent: Option<LevelId>,
     /// The first level that is not inside it.
     pub end: LevelId,
     pub outputs: Vec<Output<'a>>,
@@ -80,7 +85,8 @@ pub struct Write<'a> {
     pub source: Option<LevelId>,
     /// The `USING` side of a `MERGE`.
     pub merge_source: Range<ItemId>,
-    pub has_returning: bool,
+    /// Empty without `RETURNING`.
+    pub returning: &'a [Node],
     /// The row that `ON CONFLICT DO UPDATE` calls `excluded`.
     pub excluded: Option<ItemId>,
     /// What `SET` gives each column. None where that is not one whole expression.
@@ -119,7 +125,11 @@ pub struct Item<'a> {
     pub source: Source<'a>,
     /// Under their aliases.
     pub columns: Vec<&'a str>,
-    /// Which of them the statement uses.
+    /// More columns follow, of which nothing is known.
+    pub open: bool,
+    /// The first level that comes after it in the text.
+    pub later_levels: LevelId,
+    /// Which columns the statement uses.
     pub needed: Vec<bool>,
     /// The conditions from this index on may see it padded with NULLs by an outer join.
     pub nullable_from: Option<usize>,
@@ -162,6 +172,7 @@ pub enum Placement {
 }
 
 pub struct Cte<'a> {
+    pub node: &'a CommonTableExpr,
     pub name: &'a str,
     pub owner: LevelId,
     /// None until its body has been bound, so a recursive reference sees None.
@@ -239,6 +250,10 @@ impl Level<'_> {
         has_clause || self.has_hidden_aggregate || !self.aggregates.is_empty()
     }
 
+    pub fn has_locking_clause(&self) -> bool {
+        self.select.is_some_and(|select| !select.locking_clause.is_empty())
+    }
+
     pub fn is_limited(&self) -> bool {
         self.select.is_some_and(|select| select.limit_count.is_some() || select.limit_offset.is_some())
     }
@@ -304,9 +319,9 @@ impl<'a> Query<'a> {
         self.levels.iter().position(|level| level.node.is_some_and(|own| std::ptr::eq(own, node)))
     }
 
-    /// A level and those around it, from the inside out.
-    pub fn enclosing(&self, level: LevelId) -> impl Iterator<Item = LevelId> {
-        std::iter::successors(Some(level), |&level| self.levels[level].parent)
+    /// A level and those inside it.
+    pub fn inside(&self, level: LevelId) -> Range<LevelId> {
+        level..self.levels[level].end
     }
 
     pub fn is_correlated(&self, level: LevelId) -> bool {

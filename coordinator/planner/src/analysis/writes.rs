@@ -26,7 +26,7 @@ impl<'a> Binder<'a> {
             target: self.add_target(target, matches!(node, NodeEnum::DeleteStmt(_))),
             source,
             merge_source: 0..0,
-            has_returning: returning.is_some(),
+            returning: returning.as_ref().map_or(&[], |returning| &returning.exprs),
             excluded: None,
             assignments: Vec::new(),
         };
@@ -40,7 +40,7 @@ impl<'a> Binder<'a> {
             NodeEnum::MergeStmt(merge) => self.merge(merge, &mut write),
             _ => {}
         }
-        returning.iter().for_each(|returning| self.select_list(&returning.exprs));
+        self.select_list(write.returning);
         // What is returned is not what was read.
         self.current().outputs.iter_mut().for_each(|output| output.var = None);
         self.current().write = Some(write);

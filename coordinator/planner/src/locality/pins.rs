@@ -1,8 +1,9 @@
 //! Finds the values to which a condition or a write ties a column.
 
-use crate::analysis::{Query, Var, calls};
+use crate::analysis::{Query, Sharded, Var, calls};
 use crate::facts::Column;
 use crate::hash::{self, family, oid};
+use crate::identifier;
 use crate::plan::{KeyValue, Keys, Part, Sql};
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::{self, child, nodes};
@@ -73,6 +74,17 @@ impl FromIterator<Pin> for Pin {
 /// The hash of a value once it is stored in a key column. It is never NULL.
 pub fn stored_hash(value: impl Into<Sql>, key: &Column) -> Sql {
     hash_as(value, &key.full_type)
+}
+
+/// The hash by which a value is compared with a key column's, or stored in it.
+pub fn compared_hash(value: impl Into<Sql>, key: &Column) -> Sql {
+    hash_as(value, if key.modifier < 0 { widest(key) } else { &key.full_type })
+}
+
+/// The hash of the key of the row that a query calls `alias`.
+pub fn row_hash(query: &Query, sharded: Sharded) -> String {
+    let item = &query.items[sharded.key.item];
+    format!("coalesce({HASH_FUNCTION}({}.{}), 0)", identifier(item.alias), identifier(item.columns[sharded.key.column]))
 }
 
 fn hash_as(value: impl Into<Sql>, sql_type: &str) -> Sql {

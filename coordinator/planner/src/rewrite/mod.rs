@@ -9,29 +9,39 @@ use crate::syntax::splice::Edits;
 use crate::syntax::tree::child;
 use crate::{PlanError, hiding};
 use pg_query::protobuf::Token;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
-/// The values that the executor appends to a statement's own parameters.
+/// The values that the executor appends to a statement's own parameters, and the numbers of its stages.
 pub struct Supplies {
     own: usize,
     list: RefCell<Vec<Supplied>>,
+    stages: Cell<usize>,
 }
 
 impl Supplies {
     pub fn new(own: usize) -> Self {
-        Supplies { own, list: RefCell::default() }
+        Supplies { own, list: RefCell::default(), stages: Cell::default() }
     }
 
-    /// The index of the parameter that holds a value. Each use of a sequence gets its own.
+    /// The index of the parameter that holds a value. Each variable and each use of a sequence gets its own.
     pub fn parameter(&self, value: Supplied) -> usize {
         let mut list = self.list.borrow_mut();
-        let is_shared = !matches!(value, Supplied::NextValue { .. });
+        let is_shared = !matches!(value, Supplied::NextValue { .. } | Supplied::Variable);
         let known = is_shared.then(|| list.iter().rposition(|known| *known == value)).flatten();
         self.own
             + known.unwrap_or_else(|| {
                 list.push(value);
                 list.len() - 1
             })
+    }
+
+    pub fn next_stage(&self) -> usize {
+        self.stages.set(self.stages.get() + 1);
+        self.stages.get()
+    }
+
+    pub fn has_stages(&self) -> bool {
+        self.stages.get() > 0
     }
 
     pub fn into_list(self) -> Vec<Supplied> {
@@ -48,6 +58,9 @@ pub fn common<'a>(query: &Query<'a>, supplies: &Supplies) -> Result<Edits<'a>, P
         if let Ok(number @ 1..) = statement.slice(index..index + 1)[1..].parse::<usize>() {
             edits.replace(index..index + 1, Part::Parameter(number - 1));
         }
+    }
+    for &(call, stage) in &query.kept {
+        edits.replace(statement.call(call), Part::kept(stage));
     }
     clock::supply(query, supplies, &mut edits);
     let mut displaced = vec![false; query.items.len()];

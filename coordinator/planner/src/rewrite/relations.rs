@@ -23,7 +23,7 @@ pub fn on_shards<'a>(query: &Query<'a>, edits: &Edits<'a>) -> Edits<'a> {
 }
 
 /// A relation's tokens in `FROM`, with `ONLY` and its alias, and those of its `TABLESAMPLE`.
-fn extent(query: &Query, table: Table) -> (Span, Span) {
+pub fn extent(query: &Query, table: Table) -> (Span, Span) {
     let tokens = &query.statement.tokens;
     let Span { mut start, mut end } = query.statement.relation_name(table.node);
     if !table.node.inh && tokens.kind_before(start) == Token::Ascii40 {
@@ -158,6 +158,11 @@ pub fn detach_references(query: &Query, displaced: &[bool], edits: &mut Edits) -
         keep_label(query, node.location, edits);
     }
     Ok(())
+}
+
+pub fn detach_references_to(query: &Query, item: ItemId, edits: &mut Edits) -> Result<(), PlanError> {
+    let displaced: Vec<_> = (0..query.items.len()).map(|other| other == item).collect();
+    detach_references(query, &displaced, edits)
 }
 
 /// A column that the statement uses anyway, and that is NULL only where an outer join found no row.

@@ -17,8 +17,7 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
     let query = planner.query;
     let (top, clauses) = (&query.levels[TOP], Clauses::of(query.statement)?);
     let is_splittable = top.is_grouped() && !top.has_grouping_sets && !top.has_hidden_aggregate && !top.open;
-    let select =
-        top.select.filter(|_| is_splittable && !query.effects.locks_rows && !pushdown::may_yield_records(query))?;
+    let select = top.select.filter(|_| is_splittable && !pushdown::may_yield_records(query))?;
 
     let mut split = Split { planner, driver, edits: planner.edits.clone(), groups: Vec::new(), columns: Vec::new() };
     for term in &top.group {
@@ -143,7 +142,11 @@ impl<'a> Split<'_, '_, 'a> {
         let span =
             own.start..if call.agg_filter.is_some() { query.statement.tokens.after(own.end + 1) } else { own.end };
         let argument = nodes(&call.args).next();
-        let is_key = argument.is_some_and(|node| self.driver.key.is_some() && query.var(node) == self.driver.key);
+        // Shards can count their own keys, unless another `DISTINCT` divides their groups further.
+        let is_of_key = |call: &&FuncCall| {
+            self.driver.key.is_some() && nodes(&call.args).next().and_then(|node| query.var(node)) == self.driver.key
+        };
+        let is_key = query.levels[TOP].aggregates.iter().filter(|other| other.agg_distinct).all(is_of_key);
         let combined = match name {
             "min" | "max" | "bool_and" | "bool_or" | "every" | "bit_and" | "bit_or" => {
                 format!("pg_catalog.{name}({})", self.column(on_shards.render(span.clone()), false))

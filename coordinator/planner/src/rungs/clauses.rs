@@ -1,12 +1,19 @@
-//! Finds the clauses of a statement that is one plain `SELECT`.
+//! Finds the clauses of a statement.
 
 use crate::Statement;
+use crate::analysis::{Query, Table};
+use crate::plan::Sql;
+use crate::rewrite::relations;
+use crate::syntax::splice::Edits;
+use crate::syntax::tokens::{Span, Tokens};
 use pg_query::protobuf::Token;
 
-/// The token at which each clause starts. One that is absent starts where the next does.
+/// The token at which each clause of one plain `SELECT` starts. One that is absent starts where the next does.
 pub struct Clauses {
     pub select: usize,
     pub from: usize,
+    /// `WHERE`.
+    pub filter: usize,
     pub group: usize,
     pub having: usize,
     /// `ORDER BY`.
@@ -18,22 +25,52 @@ pub struct Clauses {
 impl Clauses {
     /// None if the `SELECT` stands in parentheses or has no `FROM`.
     pub fn of(statement: &Statement) -> Option<Clauses> {
-        use Token::{
-            As, Collation, Distinct, Fetch, For, From, GroupP, Having, Limit, Offset, Order, Select, Window, Within,
-        };
+        use Token::{Fetch, For, From, GroupP, Having, Limit, Offset, Order, Select, Where, Window};
         let tokens = &statement.tokens;
-        let find = |after: usize, kinds: &[Token]| {
-            tokens.outermost(after..tokens.len()).find(|&index| {
-                // Keywords also occur as labels, in `IS DISTINCT FROM`, `WITHIN GROUP` and `COLLATION FOR`.
-                kinds.contains(&tokens.kind(index))
-                    && !matches!(tokens.kind_before(index), As | Distinct | Within | Collation)
-            })
-        };
+        let find = |after: usize, kinds: &[Token]| keyword(tokens, after..tokens.len(), kinds);
         let select = find(0, &[Select])?;
         let from = find(select, &[From])?;
         let tail = find(from, &[Limit, Offset, Fetch, For]).unwrap_or(tokens.len());
         let order = find(from, &[Order]).unwrap_or(tail);
         let having = find(from, &[Having, Window]).unwrap_or(order);
-        Some(Clauses { select, from, group: find(from, &[GroupP]).unwrap_or(having), having, order, tail })
+        let group = find(from, &[GroupP]).unwrap_or(having);
+        Some(Clauses { select, from, filter: find(from, &[Where]).unwrap_or(group), group, having, order, tail })
     }
+}
+
+/// The same for an `UPDATE` or a `DELETE`.
+pub struct WriteClauses {
+    /// The table, with `ONLY` and its alias.
+    pub target: Span,
+    /// `FROM` or `USING`.
+    pub from: usize,
+    pub filter: usize,
+    pub returning: usize,
+    pub end: usize,
+}
+
+impl WriteClauses {
+    pub fn of(query: &Query, target: Table) -> WriteClauses {
+        let tokens = &query.statement.tokens;
+        let target = relations::extent(query, target).0;
+        let end = tokens.parent(target.start).map_or(tokens.len(), |open| tokens.inside(open).end);
+        let returning = keyword(tokens, target.end..end, &[Token::Returning]).unwrap_or(end);
+        let filter = keyword(tokens, target.end..returning, &[Token::Where]).unwrap_or(returning);
+        let from = keyword(tokens, target.end..filter, &[Token::From, Token::Using]).unwrap_or(filter);
+        WriteClauses { target, from, filter, returning, end }
+    }
+
+    /// The target and the items that are joined to it, as a `SELECT` lists them.
+    pub fn relations(&self, edits: &Edits) -> Sql {
+        let joined = (self.from < self.filter).then(|| edits.render_clauses(self.from + 1..self.filter));
+        Sql::join([edits.render(self.target.clone())].into_iter().chain(joined), ", ")
+    }
+}
+
+/// The first of these keywords that starts a clause.
+fn keyword(tokens: &Tokens, span: Span, kinds: &[Token]) -> Option<usize> {
+    use Token::{As, Collation, Distinct, Within};
+    // Keywords also occur as labels, in `IS DISTINCT FROM`, `WITHIN GROUP` and `COLLATION FOR`.
+    let is_clause = |index| !matches!(tokens.kind_before(index), As | Distinct | Within | Collation);
+    tokens.outermost(span).find(|&index| kinds.contains(&tokens.kind(index)) && is_clause(index))
 }

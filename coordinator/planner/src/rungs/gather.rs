@@ -3,7 +3,7 @@
 use super::Planner;
 use super::inputs::Inputs;
 use crate::PlanError;
-use crate::analysis::{ItemId, Meaning, Placement, Query, Table};
+use crate::analysis::{ItemId, Meaning, Placement, Query, Sharded, TOP, Table};
 use crate::facts::RelationKind;
 use crate::plan::{Step, Target};
 
@@ -12,7 +12,19 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
     let is_read = query.writes().next().is_none() && !query.effects.locks_rows;
     let mut needs_home = !is_read || query.traits().wants_home() || query.effects.opaque;
     let mut inputs = Inputs::new(planner);
+    // Rows are locked where they are, so such a subquery is planned on its own.
+    for level in TOP + 1..query.levels.len() {
+        let locks_shards =
+            |it: Sharded| it.table.is_locked && query.inside(level).contains(&query.items[it.key.item].level);
+        let is_locking = query.levels[level].has_locking_clause() && query.sharded().any(locks_shards);
+        if is_locking && !inputs.moved[level] && query.is_closed(level) {
+            inputs.add_subquery(level)?;
+        }
+    }
     for (item, table) in query.tables() {
+        if inputs.has_moved(item) {
+            continue;
+        }
         // Inputs share one snapshot, so a read takes its other tables as inputs too.
         if query.as_sharded(item).is_some() || is_read && is_worth_moving(query, item, table) {
             inputs.add_table(item, table)?;

@@ -14,52 +14,52 @@ pub fn whole(source: Step, columns: Vec<String>) -> Input {
     Input { source, columns, keeps_domains: false, delivery: Delivery::Whole }
 }
 
+/// `c1`, `c2` and so on.
+pub fn numbered(width: usize) -> Vec<String> {
+    (1..=width).map(|number| format!("c{number}")).collect()
+}
+
+/// A select list that gives numbered columns these names.
+pub fn renamed<'n>(names: impl Iterator<Item = &'n str>) -> String {
+    names.zip(1..).map(|(name, number)| format!("c{number} AS {}", identifier(name))).collect::<Vec<_>>().join(", ")
+}
+
 /// A fragment's text and inputs, as they are being collected.
 pub struct Inputs<'p, 'q, 'a> {
     planner: &'p Planner<'q, 'a>,
     pub edits: Edits<'a>,
     pub list: Vec<Input>,
+    /// For each level, whether it is inside an input.
+    pub moved: Vec<bool>,
 }
 
 impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
     pub fn new(planner: &'p Planner<'q, 'a>) -> Self {
-        Inputs { planner, edits: planner.on_shards.clone(), list: Vec::new() }
+        Inputs {
+            planner,
+            edits: planner.on_shards.clone(),
+            list: Vec::new(),
+            moved: vec![false; planner.query.levels.len()],
+        }
     }
 
     pub fn into_step(self, target: Target) -> Step {
         run(target, self.edits.render_all(), super::access(self.planner.query), self.list)
     }
 
+    /// Whether an item is inside a subquery that has become an input.
+    pub fn has_moved(&self, item: ItemId) -> bool {
+        self.moved[self.planner.query.items[item].level]
+    }
+
     /// Replaces a table by the columns and rows of it that the statement needs.
     pub fn add_table(&mut self, item: ItemId, table: Table<'a>) -> Result<(), PlanError> {
-        let Planner { query, edits, flow, .. } = self.planner;
-        check_movable(query, item, table)?;
-        let own = &query.items[item];
-        let needed = || (0..own.columns.len()).filter(|&column| own.needed[column]);
-        let mut columns: Vec<_> = needed().map(|column| own.columns[column].to_owned()).collect();
-        let mut list: Vec<_> = needed().map(|column| identifier(&table.relation.columns[column].name)).collect();
-        let keeps_domains = !columns.is_empty();
-        if columns.is_empty() {
-            columns.push(format!("howdah_row_{}", self.list.len() + 1));
-            list.push("true".to_owned());
-        }
-        let (target, name) = match query.as_sharded(item) {
-            Some(sharded) => (flow.target(sharded), relations::shard_name(table)),
-            None if table.placement == Placement::Reference => {
-                (Target::AnyGroup, table.relation.qualified_name().into())
-            }
-            None => (Target::Home, table.relation.qualified_name().into()),
-        };
-        let mut scan = sql!["SELECT ", list.join(", "), " FROM ", relations::scan(query, table, name, edits)];
-        let filters = self.filters(item, table);
-        if !filters.is_empty() {
-            scan.push(sql![" WHERE ", Sql::join(filters, " AND ")]);
-        }
+        let query = self.planner.query;
+        let input = scan(self.planner, item, table)?;
         relations::substitute(query, item, table, Part::Input(self.list.len()).into(), &mut self.edits);
-        self.list.push(Input { keeps_domains, ..whole(run(target, scan, Access::Read, Vec::new()), columns) });
+        self.list.push(input);
         if query.as_sharded(item).is_none() {
-            let displaced: Vec<_> = (0..query.items.len()).map(|other| other == item).collect();
-            relations::detach_references(query, &displaced, &mut self.edits)?;
+            relations::detach_references_to(query, item, &mut self.edits)?;
         }
         relations::restate_dependent_columns(query, item, table, &mut self.edits)
     }
@@ -71,52 +71,75 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
         let node = own.node.filter(|_| own.select.is_some() && !own.open && !own.outputs.is_empty());
         let Some(span) = node.and_then(|node| query.statement.subquery(node)) else { return Ok(false) };
         let source = self.planner.subplan(query.statement.slice(span.clone()))?;
-        let columns: Vec<_> = (1..=own.outputs.len()).map(|number| format!("c{number}")).collect();
-        let renamed =
-            columns.iter().zip(&own.outputs).map(|(column, output)| format!("{column} AS {}", identifier(output.name)));
-        let input = Part::Input(self.list.len());
+        let columns = numbered(own.outputs.len());
+        let list = renamed(own.outputs.iter().map(|output| output.name));
         // A label inside the subquery would follow its replacement.
         self.edits.forget(span.clone());
-        self.edits.replace(span, sql!["SELECT ", Sql::join(renamed, ", "), " FROM ", input, " AS result"]);
+        self.edits.replace(span, sql!["SELECT ", list, " FROM ", Part::Input(self.list.len()), " AS result"]);
+        self.moved[query.inside(level)].fill(true);
         self.list.push(whole(source, columns));
         Ok(true)
     }
+}
 
-    /// The conditions that can be applied to a table's rows as they are read. They stay in the statement too.
-    fn filters(&self, item: ItemId, table: Table) -> Vec<Sql> {
-        let query = self.planner.query;
-        let own = &query.items[item];
-        let applicable =
-            query.conditions.iter().enumerate().filter(|(_, it)| it.level == own.level && it.filters.contains(&item));
-        let render = |(index, condition): (usize, &crate::analysis::Condition)| {
-            let Test::Expression(node) = condition.test else { return None };
-            let mut columns = Vec::new();
-            let mut is_local = true;
-            tree::walk(node, &mut |inner| {
-                match (inner, query.meaning(inner)) {
-                    (NodeEnum::ColumnRef(reference), Some(Meaning::Column(var))) if var.item == item => {
-                        columns.push((reference, var.column));
-                    }
-                    (NodeEnum::ColumnRef(_) | NodeEnum::SubLink(_), _) => is_local = false,
-                    _ => {}
-                }
-                is_local
-            });
-            // Dropping a row below an outer join adds a row of NULLs, which the condition must then drop too.
-            let sees_padding = own.nullable_from.is_some_and(|first| first <= index);
-            if !is_local || !query.traits_of(node).is_repeatable() || sees_padding && !rejects_nulls(query, node) {
-                return None;
-            }
-            let whole = query.statement.expression(node)?;
-            let mut edits = self.planner.edits.within(whole.clone());
-            for (reference, column) in columns {
-                let span = query.statement.tokens.name(reference.location, reference.fields.len());
-                edits.replace(span, identifier(&table.relation.columns[column].name));
-            }
-            Some(sql!["(", edits.render(whole), ")"])
-        };
-        applicable.filter_map(render).collect()
+/// Reads the columns and rows of a table that the statement needs, under the statement's names for them.
+pub fn scan(planner: &Planner, item: ItemId, table: Table) -> Result<Input, PlanError> {
+    let Planner { query, edits, flow, .. } = planner;
+    check_movable(query, item, table)?;
+    let own = &query.items[item];
+    let needed = || (0..own.columns.len()).filter(|&column| own.needed[column]);
+    let mut columns: Vec<_> = needed().map(|column| own.columns[column].to_owned()).collect();
+    let mut list: Vec<_> = needed().map(|column| identifier(&table.relation.columns[column].name)).collect();
+    let keeps_domains = !columns.is_empty();
+    if columns.is_empty() {
+        columns.push(format!("howdah_row_{item}"));
+        list.push("true".to_owned());
     }
+    let (target, name) = match query.as_sharded(item) {
+        Some(sharded) => (flow.target(sharded), relations::shard_name(table)),
+        None if table.placement == Placement::Reference => (Target::AnyGroup, table.relation.qualified_name().into()),
+        None => (Target::Home, table.relation.qualified_name().into()),
+    };
+    let from = relations::scan(query, table, name, edits);
+    let sql = sql!["SELECT ", list.join(", "), " FROM ", from, filter(planner, item, table)];
+    Ok(Input { keeps_domains, ..whole(run(target, sql, Access::Read, Vec::new()), columns) })
+}
+
+/// A `WHERE` of the conditions that can be applied to a table's rows as they are read. They stay in the statement too.
+pub fn filter(planner: &Planner, item: ItemId, table: Table) -> Sql {
+    let query = planner.query;
+    let own = &query.items[item];
+    let applicable =
+        query.conditions.iter().enumerate().filter(|(_, it)| it.level == own.level && it.filters.contains(&item));
+    let render = |(index, condition): (usize, &crate::analysis::Condition)| {
+        let Test::Expression(node) = condition.test else { return None };
+        let mut columns = Vec::new();
+        let mut is_local = true;
+        tree::walk(node, &mut |inner| {
+            match (inner, query.meaning(inner)) {
+                (NodeEnum::ColumnRef(reference), Some(Meaning::Column(var))) if var.item == item => {
+                    columns.push((reference, var.column));
+                }
+                (NodeEnum::ColumnRef(_) | NodeEnum::SubLink(_), _) => is_local = false,
+                _ => {}
+            }
+            is_local
+        });
+        // Dropping a row below an outer join adds a row of NULLs, which the condition must then drop too.
+        let sees_padding = own.nullable_from.is_some_and(|first| first <= index);
+        if !is_local || !query.traits_of(node).is_repeatable() || sees_padding && !rejects_nulls(query, node) {
+            return None;
+        }
+        let whole = query.statement.expression(node)?;
+        let mut edits = planner.edits.within(whole.clone());
+        for (reference, column) in columns {
+            let span = query.statement.tokens.name(reference.location, reference.fields.len());
+            edits.replace(span, identifier(&table.relation.columns[column].name));
+        }
+        Some(sql!["(", edits.render(whole), ")"])
+    };
+    let filters: Vec<_> = applicable.filter_map(render).collect();
+    sql![if filters.is_empty() { "" } else { " WHERE " }, Sql::join(filters, " AND ")]
 }
 
 fn check_movable(query: &Query, item: ItemId, table: Table) -> Result<(), PlanError> {
@@ -124,7 +147,7 @@ fn check_movable(query: &Query, item: ItemId, table: Table) -> Result<(), PlanEr
     if table.is_locked {
         return refuse(
             format!("rows of \"{name}\" cannot be locked by a query that moves them between workers"),
-            "Filter on one shard key value, or lock in a query without LIMIT that joins only on the shard key.",
+            "Lock one table with FOR UPDATE OF, or join the locked tables on the shard key.",
         );
     }
     if let Some(column) = relations::system_columns(query, item).first() {

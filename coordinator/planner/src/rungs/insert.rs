@@ -1,6 +1,7 @@
 //! `INSERT` into a distributed table: row by row, shard to shard, or from a source whose rows are sent by hash.
 
-use super::modify::{refuse_key_change, refuse_level};
+use super::beside::refuse_level;
+use super::modify::refuse_key_change;
 use super::one_shard::{assigned_keys, keeps_hash};
 use super::{Planner, access, deferring_refusal, inputs, pushdown, run};
 use crate::analysis::{Placement, Sharded, Source, TOP};
@@ -33,7 +34,8 @@ fn tail(planner: &Planner, insert: &Insert) -> Sql {
 pub fn by_rows(planner: &Planner) -> Result<Option<Step>, PlanError> {
     let (query, edits) = (planner.query, &planner.on_shards);
     let Some((insert, target)) = parts(planner) else { return Ok(None) };
-    let is_alone = query.sharded().count() == 1 && query.ctes.is_empty() && planner.runs_in_any_group();
+    let is_alone =
+        query.sharded().count() == 1 && query.ctes.is_empty() && query.kept.is_empty() && planner.runs_in_any_group();
     let key = target.key_column();
     let (Some(rows), Some(position)) = (insert.rows(query), insert.position(key)) else { return Ok(None) };
     if !is_alone || !keeps_key(planner, target) || rows.len() > 1 && has_volatile_tail(planner, &insert) {
@@ -180,15 +182,16 @@ fn source_text(planner: &Planner, insert: &Insert) -> Result<(String, Vec<usize>
 }
 
 /// Passes a read's rows through a query that works row by row.
-fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
+pub fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
     match step {
         Step::Run(fragment @ Fragment { access: Access::Read, .. }) => {
             Step::Run(Fragment { sql: project(fragment.sql), ..fragment })
         }
-        Step::IfOneShard { colocation, keys, sql, otherwise } => {
+        Step::IfOneShard { colocation, keys, sql, inputs, otherwise } => {
             let otherwise = Box::new(with_projection(*otherwise, project));
-            Step::IfOneShard { colocation, keys, sql: project(sql), otherwise }
+            Step::IfOneShard { colocation, keys, sql: project(sql), inputs, otherwise }
         }
+        Step::Staged { stages, last } => Step::Staged { stages, last: Box::new(with_projection(*last, project)) },
         other => other,
     }
 }

@@ -14,8 +14,12 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
     let (query, edits) = (planner.query, &planner.on_shards);
     let (top, clauses) = (&query.levels[TOP], Clauses::of(query.statement)?);
     let select = top.select.filter(|_| !top.open && !top.outputs.is_empty())?;
-    // Shards would lock, or act on, rows that the limit then drops.
-    if top.is_limited() && (query.effects.locks_rows || query.effects.opaque && top.traits.volatile) {
+    // Shards would act on rows that the limit then drops.
+    if top.is_limited() && query.effects.opaque && top.traits.volatile {
+        return None;
+    }
+    // PostgreSQL expands sets after it has sorted, so each one's rows stay together and in order.
+    if top.traits.returns_set && !top.sort.is_empty() {
         return None;
     }
 
@@ -33,11 +37,7 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
         shard.push(sql![", ", edits.render(query.statement.expression(node)?), " AS howdah_", &**name]);
     }
     let shard_limit = limit.on_shard().filter(|_| distinct_on.is_empty());
-    let end = match () {
-        _ if query.effects.locks_rows => query.statement.span().end,
-        _ if shard_limit.is_some() || !distinct_on.is_empty() => clauses.tail,
-        _ => clauses.order,
-    };
+    let end = if shard_limit.is_some() || !distinct_on.is_empty() { clauses.tail } else { clauses.order };
     shard.push(sql![" ", edits.render_clauses(clauses.from..end), shard_limit.unwrap_or_default()]);
 
     let distinct = match &distinct_on[..] {
@@ -60,7 +60,7 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
     Some(run(Target::AnyGroup, merge, Access::Read, vec![input]))
 }
 
-fn column_name(position: usize) -> String {
+pub fn column_name(position: usize) -> String {
     format!("c{}", position + 1)
 }
 
@@ -96,7 +96,7 @@ impl<'a> Columns<'_, '_, 'a> {
     }
 }
 
-fn direction(sort: &NodeEnum) -> Option<String> {
+pub fn direction(sort: &NodeEnum) -> Option<String> {
     let NodeEnum::SortBy(sort) = sort else { return None };
     let direction = match sort.sortby_dir() {
         SortByDir::SortbyUsing => return None,
@@ -111,15 +111,15 @@ fn direction(sort: &NodeEnum) -> Option<String> {
     Some(format!("{direction}{nulls}"))
 }
 
-struct Limit {
+pub struct Limit {
     count: Option<Sql>,
     offset: Option<Sql>,
-    with_ties: bool,
+    pub with_ties: bool,
 }
 
 impl Limit {
     /// None unless every group would evaluate it alike.
-    fn of(planner: &Planner, select: &SelectStmt) -> Option<Limit> {
+    pub fn of(planner: &Planner, select: &SelectStmt) -> Option<Limit> {
         let render = |field: &Option<Box<Node>>| match child(field) {
             None => Some(None),
             Some(node) if tree::is_null(node) => Some(Some("NULL".into())),
@@ -134,7 +134,7 @@ impl Limit {
         Some(Limit { count: render(&select.limit_count)?, offset: render(&select.limit_offset)?, with_ties })
     }
 
-    fn sql(&self) -> Sql {
+    pub fn sql(&self) -> Sql {
         let offset = self.offset.clone().map(|offset| sql![" OFFSET ", offset]);
         sql![self.count.clone().map(|count| self.first(count)).unwrap_or_default(), offset.unwrap_or_default()]
     }
@@ -142,16 +142,22 @@ impl Limit {
     /// A shard cannot tell which of its rows the offset skips, so it returns those too.
     fn on_shard(&self) -> Option<Sql> {
         let count = self.count.clone()?;
-        let Some(offset) = self.offset.clone() else { return Some(self.first(count)) };
+        Some(self.first(if self.offset.is_some() { self.rows_needed() } else { count }))
+    }
+
+    /// The count and the offset together.
+    pub fn rows_needed(&self) -> Sql {
+        let count = self.count.clone().unwrap_or_else(|| "NULL".into());
+        let offset = self.offset.clone().unwrap_or_else(|| "0".into());
         let number = |sql: &Sql| sql.to_string().parse::<u32>().map(u64::from);
-        Some(self.first(match (number(&count), number(&offset)) {
+        match (number(&count), number(&offset)) {
             (Ok(count), Ok(offset)) => (count + offset).to_string().into(),
             // NULL is no limit, the sum must not overflow, and a negative offset is for the merge to report.
             _ => {
                 let sum = sql!["CAST(", count, " AS bigint) + 0.0 + greatest(CAST(", offset, " AS bigint), 0)"];
-                sql!["least(", sum, format!(", {})", i64::MAX)]
+                sql!["CAST(least(", sum, format!(", {}) AS bigint)", i64::MAX / 2)]
             }
-        }))
+        }
     }
 
     fn first(&self, count: Sql) -> Sql {

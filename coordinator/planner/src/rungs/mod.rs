@@ -1,23 +1,29 @@
 //! The ladder of plans. Each rung is cheaper than the next, and declines a statement that it cannot do right.
 
 mod aggregates;
+mod beside;
 mod clauses;
 mod gather;
 mod home;
 mod inputs;
 mod insert;
+mod locking;
+mod merge;
 mod merge_rows;
 mod modify;
 mod one_shard;
 mod pushdown;
+mod rewrite_rows;
+mod row_ids;
+mod stages;
+mod with;
 
-use crate::analysis::{Meaning, Placement, Query, TOP, analyse};
+use crate::analysis::{Placement, Query, Sharded, TOP, Write, analyse};
 use crate::locality::Flow;
 use crate::locality::pins::Pinner;
 use crate::plan::{Access, Fragment, Input, Sql, Step, Target};
 use crate::rewrite::{self, Supplies};
 use crate::syntax::splice::Edits;
-use crate::syntax::tree;
 use crate::{PlanError, refuse};
 use howdah_common::error::SqlError;
 use pg_query::NodeEnum;
@@ -31,23 +37,38 @@ struct Planner<'q, 'a> {
     /// Those, with every distributed table pointing at its shard.
     on_shards: Edits<'a>,
     flow: Flow,
+    /// The planner wrote it, and has paired each `ctid` with its shard.
+    is_derived: bool,
 }
 
-pub fn climb(query: &Query, supplies: &Supplies) -> Result<Step, PlanError> {
+pub fn plan(query: &Query, supplies: &Supplies) -> Result<Step, PlanError> {
+    let mut step = climb(query, supplies, false)?;
+    if supplies.has_stages() {
+        stages::connect(&mut step, &mut Vec::new());
+    }
+    Ok(step)
+}
+
+fn climb(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<Step, PlanError> {
     let edits = &rewrite::common(query, supplies)?;
     if query.sharded().next().is_none() {
         return Ok(home::plan(query, edits));
     }
     let on_shards = rewrite::relations::on_shards(query, edits);
-    let planner = Planner { query, supplies, edits, on_shards, flow: Flow::of(Pinner { query, edits }) };
-    planner.check_targets()?;
+    let planner = Planner { query, supplies, edits, on_shards, flow: Flow::of(Pinner { query, edits }), is_derived };
     if let Some(step) = insert::by_rows(&planner)? {
         return Ok(step);
     }
     match one_shard::keys(&planner) {
         Some((colocation, keys)) => {
             let otherwise = Box::new(deferring_refusal(planner.on_many_shards())?);
-            Ok(Step::IfOneShard { colocation, keys, sql: planner.on_shards.render_all(), otherwise })
+            Ok(Step::IfOneShard {
+                colocation,
+                keys,
+                sql: planner.on_shards.render_all(),
+                inputs: Vec::new(),
+                otherwise,
+            })
         }
         None => planner.on_many_shards(),
     }
@@ -62,7 +83,7 @@ fn deferring_refusal(planned: Result<Step, PlanError>) -> Result<Step, PlanError
 }
 
 fn run(target: Target, sql: Sql, access: Access, inputs: Vec<Input>) -> Step {
-    Step::Run(Fragment { target, sql, access, inputs })
+    Step::Run(Fragment { target, sql, access, inputs, recheck: None })
 }
 
 fn access(query: &Query) -> Access {
@@ -70,7 +91,7 @@ fn access(query: &Query) -> Access {
     match &top.write {
         _ if query.writes().any(|(level, _)| level != TOP) => Access::TopLevelWrite,
         Some(_) if matches!(top.node, Some(NodeEnum::MergeStmt(_))) => Access::TopLevelWrite,
-        Some(write) => Access::Write { returning: write.has_returning },
+        Some(write) => Access::Write { returning: !write.returning.is_empty() },
         None => Access::Read,
     }
 }
@@ -78,42 +99,32 @@ fn access(query: &Query) -> Access {
 impl<'q, 'a> Planner<'q, 'a> {
     fn on_many_shards(&self) -> Result<Step, PlanError> {
         let query = self.query;
-        let is_sharded_ctid =
-            |meaning| matches!(meaning, Meaning::System(item, "ctid") if query.as_sharded(item).is_some());
-        if query.references.values().any(|reference| is_sharded_ctid(reference.meaning)) {
-            return refuse(
-                "ctid is not unique across shards",
-                "Use the primary key, or filter on one shard key value.",
-            );
+        if !self.is_derived
+            && let Some(text) = row_ids::paired(query)?
+        {
+            return self.subplan(&text);
         }
         if !query.sharded().any(|sharded| sharded.table.is_target) {
+            if let Some(step) = locking::plan(self)? {
+                return Ok(step);
+            }
             return pushdown::plan(self).map_or_else(|| gather::plan(self), Ok);
         }
-        if query.writes().any(|(level, _)| level != TOP) {
-            return refuse(
-                "a data-modifying WITH that involves a distributed table must stay within one shard",
-                "Filter every distributed table on the same shard key value, or run the parts in one transaction.",
-            );
-        }
         match query.levels[TOP].node {
+            _ if query.writes().any(|(level, _)| level != TOP) => with::plan(self),
             Some(NodeEnum::InsertStmt(_)) => insert::from_source(self),
+            Some(NodeEnum::MergeStmt(statement)) => merge::plan(self, statement),
             _ => modify::plan(self),
         }
     }
 
-    fn check_targets(&self) -> Result<(), PlanError> {
-        for sharded in self.query.sharded().filter(|sharded| sharded.table.is_target) {
-            if sharded.table.relation.has_rules {
-                return refuse("a distributed table with rules cannot be written", "Drop the rule.");
-            }
-            if tree::contains(&self.query.statement.node, |node| matches!(node, NodeEnum::CurrentOfExpr(_))) {
-                return refuse(
-                    "WHERE CURRENT OF is not supported on a distributed table",
-                    "Filter on the primary key.",
-                );
-            }
+    /// The statement's own write and its target, which must be distributed.
+    fn target(&self) -> Result<(&'q Write<'a>, Sharded<'a>), PlanError> {
+        let write = self.query.levels[TOP].write.as_ref();
+        match write.and_then(|write| Some((write, self.query.as_sharded(write.target)?))) {
+            Some(found) => Ok(found),
+            None => refuse("this statement cannot write a distributed table", "Use INSERT, UPDATE, DELETE or MERGE."),
         }
-        Ok(())
     }
 
     fn pinner(&self) -> Pinner<'q, 'a> {
@@ -140,6 +151,6 @@ impl<'q, 'a> Planner<'q, 'a> {
     /// Plans a query that is made from part of the statement's own text.
     fn subplan(&self, text: &str) -> Result<Step, PlanError> {
         let statement = crate::reparse(text)?;
-        climb(&analyse(&statement, self.query.context)?, self.supplies)
+        climb(&analyse(&statement, self.query.context)?, self.supplies, true)
     }
 }

@@ -4,14 +4,13 @@ use super::{Planner, aggregates, merge_rows, run};
 use crate::analysis::{LevelId, Meaning, Query, Source, TOP, calls};
 use crate::locality::{Driver, groups_by, is_unstable, keeps_apart};
 use crate::plan::{Access, Sql, Step};
-use crate::syntax::splice::sql;
 use crate::syntax::tree;
 use pg_query::NodeEnum;
 
 pub fn plan(planner: &Planner) -> Option<Step> {
     let query = planner.query;
     let top = &query.levels[TOP];
-    if query.writes().next().is_some() {
+    if query.writes().next().is_some() || query.effects.locks_rows {
         return None;
     }
     let drivers = drivers(planner, TOP);
@@ -43,8 +42,6 @@ pub fn drivers<'a>(planner: &Planner<'_, 'a>, root: LevelId) -> Vec<Driver<'a>> 
 
 /// Runs a read on each of the driver's shards.
 pub fn on_shards(planner: &Planner, driver: &Driver, sql: Sql) -> Step {
-    // An arm of a UNION may lock rows only in a subquery.
-    let sql = if planner.query.effects.locks_rows { sql!["SELECT * FROM (", sql, ") AS locked"] } else { sql };
     run(planner.flow.target(driver.table), sql, Access::Read, Vec::new())
 }
 

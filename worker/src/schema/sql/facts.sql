@@ -193,6 +193,15 @@ BEGIN
         'primary_key', coalesce(
             (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND NOT condeferrable), '{}'),
         'references_itself', EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND confrelid = c.oid),
+        'foreign_keys', ARRAY(SELECT json_build_object('parent', confrelid::int8, 'columns', conkey)
+                              FROM pg_constraint WHERE conrelid = c.oid AND contype = 'f'),
+        'referenced_columns', ARRAY(SELECT DISTINCT unnest(confkey) FROM howdah.foreign_keys(c.oid) WHERE confrelid = c.oid),
+        'dependents', ARRAY(
+            WITH RECURSIVE below (oid) AS (
+                SELECT conrelid FROM howdah.foreign_keys(c.oid) WHERE confrelid = c.oid
+                UNION
+                SELECT k.conrelid FROM below, howdah.foreign_keys(below.oid) k WHERE k.confrelid = below.oid)
+            SELECT oid::int8 FROM below),
         'read_code', howdah.code_facts(read_functions, (SELECT string_agg(pg_get_viewdef(v), '') FROM unnest(views) v)),
         'write_code', howdah.code_facts(write_functions, concat(
             (SELECT string_agg(pg_get_expr(adbin, adrelid), ',') FROM pg_attrdef WHERE oid = ANY (defaults)),

@@ -1,0 +1,198 @@
+-- an upsert tells inserted rows from updated ones
+INSERT INTO usage_daily VALUES (1, '2024-01-01', 1), (4, '2024-01-01', 1);
+INSERT INTO usage_daily AS u VALUES (1, '2024-01-01', 2), (2, '2024-01-01', 2), (4, '2024-01-01', 2) ON CONFLICT (tenant_id, day) DO UPDATE SET hits = u.hits + 2, tenant_id = excluded.tenant_id RETURNING tenant_id, hits, xmax = 0 AS inserted;
+INSERT INTO usage_daily SELECT tenant_id, '2024-01-01' FROM tenants ON CONFLICT (tenant_id, day) DO UPDATE SET hits = 0 RETURNING tenant_id, (xmax = 0);
+
+-- the key is looked up in a CTE
+WITH g AS (SELECT tenant_id FROM users WHERE email = 'user15@example.com') UPDATE users SET name = 'seen' FROM g WHERE users.tenant_id = g.tenant_id AND email = 'user15@example.com' RETURNING users.*;
+WITH g AS (SELECT tenant_id FROM users WHERE email = 'user16@example.com' ORDER BY 1 LIMIT 1) UPDATE users SET name = 'first' WHERE tenant_id = (SELECT tenant_id FROM g) RETURNING tenant_id, user_id;
+
+-- setting the key to the value that it has
+UPDATE projects SET tenant_id = 2, name = 'same' WHERE project_id = 1 AND owner_id = 5 RETURNING *;
+UPDATE projects SET tenant_id = tenant_id + 0, budget = DEFAULT WHERE project_id = 2 RETURNING *;
+UPDATE projects SET (tenant_id, name) = (tenant_id, 'row') WHERE project_id = 3;
+SELECT count(*) FROM tasks;
+
+-- a key change carries every kind of column
+UPDATE tasks t SET tenant_id = 12, task_id = tenant_id * 10000 + task_id, title = 'moved from ' || tenant_id, progress = '7' WHERE task_id < 9 RETURNING t, tags[1];
+SELECT * FROM tasks WHERE tenant_id = 12;
+SELECT tenant_id, count(*) FROM tasks GROUP BY 1;
+
+-- a key change through a join updates each row once
+UPDATE payments y SET payment_id = payment_id + 1000 * n.tenant_id, currency = left(n.name, 3) FROM tenants n JOIN users u USING (tenant_id) WHERE n.tenant_id = y.tenant_id AND n.plan = 'team' RETURNING y.payment_id, y.currency;
+SELECT * FROM payments WHERE payment_id > 1000;
+WITH top AS (SELECT max(payment_id) AS id FROM payments) UPDATE payments SET payment_id = payment_id + (SELECT id FROM top) WHERE amount < 0;
+SELECT count(*), sum(payment_id) FROM payments;
+
+-- a key change that matches nothing
+UPDATE payments SET payment_id = -payment_id WHERE amount > 1e6 RETURNING *;
+UPDATE payments SET payment_id = 7000 WHERE payment_id = 6000;
+
+-- a key change obeys constraints
+SAVEPOINT s;
+UPDATE projects SET tenant_id = 13 WHERE tenant_id = 2 AND project_id = 1;
+ROLLBACK TO s;
+UPDATE tenants SET tenant_id = tenant_id + 100 WHERE tenant_id = 12 AND name <> '';
+ROLLBACK TO s;
+UPDATE tasks SET tenant_id = 13 WHERE tenant_id = 2 AND task_id = 1;
+ROLLBACK TO s;
+UPDATE payments SET payment_id = NULL WHERE payment_id = 1;
+ROLLBACK TO s;
+UPDATE payments SET payment_id = payment_id + 1000, currency = 'toolong' WHERE amount < 0;
+ROLLBACK TO s;
+UPDATE projects SET tenant_id = 13, project_id = tenant_id WHERE project_id = 5 RETURNING *;
+SELECT count(*) FROM tasks;
+
+-- keys move to and from NULL, with generated and identity columns
+CREATE TABLE parcels (region text, id int GENERATED ALWAYS AS IDENTITY, weight int, doubled int GENERATED ALWAYS AS (weight * 2) STORED);
+SELECT create_distributed_table('parcels', 'region');
+INSERT INTO parcels (region, weight) VALUES ('north', 1), (NULL, 2), ('south', 3), ('east', 4);
+UPDATE parcels SET region = CASE WHEN region IS NULL THEN 'west' WHEN weight > 2 THEN NULL ELSE region END, weight = weight + 1 RETURNING *;
+SELECT * FROM parcels WHERE region = 'west';
+SELECT * FROM parcels WHERE region IS NULL;
+
+-- a key change of more rows than fit in memory
+CREATE TABLE events (id int PRIMARY KEY, body text);
+SELECT create_distributed_table('events', 'id');
+INSERT INTO events SELECT n, repeat(md5(n::text), 20) FROM generate_series(1, 20000) n;
+UPDATE events SET id = -id;
+SELECT count(*), sum(id), count(*) FILTER (WHERE body = repeat(md5((-id)::text), 20)) FROM events;
+
+-- an UPDATE draws on a sequence
+CREATE SEQUENCE tickets;
+UPDATE users SET manager_id = nextval('tickets') WHERE user_id < 3;
+SELECT count(DISTINCT manager_id), min(manager_id), max(manager_id), currval('tickets') FROM users WHERE user_id < 3;
+UPDATE payments SET payment_id = 1000 + nextval('tickets') WHERE payment_id = 5 RETURNING payment_id;
+UPDATE users SET manager_id = (SELECT nextval('tickets')) WHERE user_id = 4 RETURNING manager_id;
+
+-- volatile values are drawn once where PostgreSQL draws them once
+UPDATE tasks SET score = (SELECT random()), title = random()::text WHERE task_id < 4;
+SELECT count(DISTINCT score), count(DISTINCT title) = count(*) FROM tasks WHERE task_id < 4;
+WITH r AS (SELECT gen_random_uuid()::text AS token) UPDATE users SET name = token FROM r;
+SELECT count(DISTINCT name) FROM users;
+INSERT INTO payments (payment_id, amount) SELECT 1000 + n * 100 + (random() * 99)::int, 0 FROM generate_series(1, 50) n;
+SELECT count(*) FROM payments a JOIN payments b USING (payment_id) WHERE payment_id > 1000;
+
+-- ordered locking reads
+SELECT payment_id, amount FROM payments ORDER BY amount DESC, 1 LIMIT 7 OFFSET 3 FOR UPDATE;
+SELECT * FROM tenants WHERE tenant_id IN (9, 2, 5) ORDER BY name FOR NO KEY UPDATE NOWAIT;
+SELECT tenant_id FROM tenants ORDER BY 1 DESC FOR KEY SHARE;
+SELECT t.* FROM tasks t WHERE state = 'review' ORDER BY cost NULLS FIRST, tenant_id, task_id FOR SHARE FETCH FIRST 4 ROWS ONLY;
+SELECT name FROM tenants ORDER BY name COLLATE "sv-x-icu" OFFSET 10 FOR UPDATE;
+SELECT FROM tenants LIMIT 2 FOR UPDATE;
+SELECT 1 FROM tenants LIMIT 0 FOR UPDATE;
+SELECT 1 FROM tenants LIMIT NULL FOR UPDATE SKIP LOCKED;
+SELECT 1 FROM usage_daily LIMIT 1 FOR UPDATE;
+SELECT 1 FROM tenants LIMIT -1 FOR UPDATE;
+
+-- locking reads with joins and subqueries
+SELECT t.task_id, p.name FROM tasks t JOIN projects p USING (tenant_id, project_id) WHERE p.budget > 5000 ORDER BY t.created_at, t.tenant_id, t.task_id LIMIT 5 FOR UPDATE SKIP LOCKED;
+SELECT y.payment_id, n.name FROM payments y LEFT JOIN tenants n USING (tenant_id) ORDER BY n.name, y.payment_id LIMIT 5 FOR UPDATE OF y;
+SELECT n.tenant_id, pl.tier FROM tenants n JOIN plans pl USING (plan) FOR UPDATE OF n;
+SELECT tenant_id, user_id FROM users u WHERE NOT EXISTS (SELECT FROM tasks t WHERE t.tenant_id = u.tenant_id AND t.assignee_id = u.user_id) AND tenant_id IN (SELECT tenant_id FROM notes) ORDER BY 2, 1 LIMIT 3 FOR UPDATE;
+SELECT count(*), sum(amount) FROM (SELECT amount FROM payments ORDER BY payment_id LIMIT 9 FOR UPDATE) s;
+SELECT n.tenant_id, u.user_id FROM tenants n JOIN users u USING (tenant_id) WHERE u.user_id < 3 ORDER BY 2, 1 FOR UPDATE;
+
+-- job queues
+UPDATE tasks SET state = 'doing' WHERE (tenant_id, task_id) IN (SELECT tenant_id, task_id FROM tasks WHERE state = 'todo' ORDER BY created_at, tenant_id, task_id LIMIT 6 FOR UPDATE SKIP LOCKED) RETURNING tenant_id, task_id, state;
+WITH next AS (SELECT payment_id FROM payments WHERE currency IS NULL ORDER BY paid_at, payment_id FOR UPDATE SKIP LOCKED LIMIT 2) UPDATE payments y SET currency = 'XXX' FROM next WHERE y.payment_id = next.payment_id RETURNING y.*;
+DELETE FROM payments WHERE payment_id = (SELECT payment_id FROM payments ORDER BY amount, payment_id LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING *;
+WITH next AS (SELECT payment_id FROM payments ORDER BY 1 LIMIT 3 FOR UPDATE SKIP LOCKED), taken AS (DELETE FROM payments USING next WHERE payments.payment_id = next.payment_id RETURNING payments.*) SELECT * FROM taken ORDER BY 1;
+PREPARE take (int) AS DELETE FROM payments WHERE payment_id = ANY (ARRAY(SELECT payment_id FROM payments ORDER BY 1 DESC LIMIT $1 FOR UPDATE SKIP LOCKED)) RETURNING payment_id;
+EXECUTE take (2);
+EXECUTE take (0);
+EXECUTE take (40);
+
+-- batches chosen by ctid
+DELETE FROM payments WHERE ctid IN (SELECT ctid FROM payments ORDER BY amount, payment_id LIMIT 10) RETURNING payment_id;
+DELETE FROM payments WHERE ctid = ANY (ARRAY(SELECT ctid FROM payments WHERE currency = 'EUR' LIMIT 15));
+UPDATE tasks t SET priority = 77 WHERE t.ctid = (SELECT ctid FROM tasks ORDER BY score, tenant_id, task_id LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING tenant_id, task_id;
+DELETE FROM users a USING users b WHERE a.tenant_id = 3 AND b.tenant_id = 3 AND a.ctid = b.ctid AND b.user_id = 10;
+SELECT count(*) FROM payments;
+
+-- duplicates removed by comparing ctids
+DELETE FROM users a USING users b WHERE a.email = b.email AND a.ctid = b.ctid AND b.user_id = 10;
+
+-- a parent and its children are inserted together
+WITH n AS (INSERT INTO tenants (tenant_id, name) VALUES (30, 'a'), (31, 'b') RETURNING tenant_id), p AS (INSERT INTO projects SELECT tenant_id, 1, 'first' FROM n RETURNING *) INSERT INTO tasks (tenant_id, task_id, project_id, title) SELECT tenant_id, g, project_id, name FROM p, generate_series(1, 2) g RETURNING tenant_id, task_id, title;
+WITH u AS (INSERT INTO users VALUES (32, 1, 'x'), (33, 1, 'y')) INSERT INTO tenants (tenant_id, name) VALUES (32, 'c'), (33, 'd') RETURNING tenant_id;
+SELECT count(*) FROM users WHERE tenant_id > 29;
+
+-- the rows of a write are joined, grouped and turned into JSON
+WITH changed (id, who, total) AS (UPDATE payments SET amount = amount + 1 WHERE currency = 'GBP' RETURNING payment_id, tenant_id, amount) SELECT n.name, count(*), sum(total), json_agg(c ORDER BY id) FROM changed c JOIN tenants n ON n.tenant_id = c.who GROUP BY 1;
+WITH changed AS (UPDATE tasks t SET title = title || '!' FROM projects p WHERE (p.tenant_id, p.project_id) = (t.tenant_id, t.project_id) AND t.task_id = 3 RETURNING t.state, t.tags, t.title COLLATE "sv-x-icu", p.name) SELECT * FROM changed ORDER BY title, state, name, tags;
+
+-- every part sees the tables as they were
+WITH changed AS (UPDATE payments SET amount = 0 WHERE payment_id < 9 RETURNING payment_id, amount) SELECT payment_id, y.amount, c.amount FROM payments y JOIN changed c USING (payment_id);
+WITH gone AS (DELETE FROM projects WHERE project_id = 1 RETURNING 1) SELECT (SELECT count(*) FROM gone), count(*) FROM tasks WHERE project_id = 1;
+WITH added AS (INSERT INTO usage_daily SELECT tenant_id, '2024-01-01' FROM tenants RETURNING 1), noted AS (INSERT INTO notes VALUES (50, 1, 'x') RETURNING 1) SELECT (SELECT count(*) FROM usage_daily), (SELECT count(*) FROM notes), (SELECT count(*) FROM added), (SELECT count(*) FROM noted);
+
+-- update, or else insert
+INSERT INTO usage_daily VALUES (1, '2024-01-01', 1), (2, '2024-01-01', 1);
+WITH given (tenant_id, hits) AS (VALUES (1, 5), (3, 7), (4, 9)), updated AS (UPDATE usage_daily u SET hits = u.hits + g.hits FROM given g WHERE g.tenant_id = u.tenant_id RETURNING u.tenant_id) INSERT INTO usage_daily SELECT tenant_id, '2024-01-01', hits FROM given WHERE tenant_id NOT IN (SELECT tenant_id FROM updated);
+WITH added AS (INSERT INTO usage_daily VALUES (1, '2024-01-01', 0), (9, '2024-01-01', 0) ON CONFLICT DO NOTHING RETURNING *) SELECT * FROM added UNION ALL SELECT * FROM usage_daily WHERE tenant_id IN (1, 9);
+
+-- no row is written twice in one statement
+WITH first AS (UPDATE payments SET amount = 1 WHERE payment_id <= 20 RETURNING 1) UPDATE payments SET amount = 2 WHERE payment_id <= 30 AND (SELECT count(*) FROM first) > 0 OR payment_id = 31 RETURNING payment_id;
+WITH later AS (UPDATE payments SET amount = 3 WHERE payment_id <= 20) UPDATE payments SET amount = 4 WHERE payment_id BETWEEN 15 AND 25;
+WITH added AS (INSERT INTO payments VALUES (700, 1, 1), (701, 1, 1) RETURNING payment_id) DELETE FROM payments WHERE payment_id + 1 >= (SELECT min(payment_id) - 200 FROM added);
+WITH a AS (UPDATE payments SET amount = amount - 5 WHERE payment_id = 40), b AS (UPDATE payments SET amount = amount + 5 WHERE payment_id = 41) SELECT;
+SELECT payment_id, amount FROM payments WHERE payment_id < 45 OR payment_id > 490;
+
+-- rows are deleted and inserted again
+WITH gone AS (DELETE FROM payments WHERE amount < 0 RETURNING *) INSERT INTO payments SELECT payment_id, tenant_id, -amount FROM gone;
+SELECT count(*), min(amount) FROM payments;
+WITH gone AS (DELETE FROM payments WHERE payment_id < 3) INSERT INTO payments VALUES (1, 1, 1), (2, 1, 1);
+
+-- a volatile CTE that two writes read
+WITH token AS (SELECT gen_random_uuid()::text AS value), a AS (UPDATE users SET name = value FROM token WHERE user_id = 1) UPDATE projects SET name = (SELECT value FROM token) WHERE project_id = 1;
+SELECT count(DISTINCT name) FROM (SELECT name FROM users WHERE user_id = 1 UNION ALL SELECT name FROM projects WHERE project_id = 1) s;
+
+-- a key change inside WITH
+WITH moved AS (UPDATE payments SET payment_id = -payment_id WHERE amount < 0 RETURNING payment_id, tenant_id) SELECT payment_id, n.name FROM moved LEFT JOIN tenants n USING (tenant_id);
+
+-- parents are deleted before their children in one statement
+WITH p AS (DELETE FROM projects WHERE project_id = 1 RETURNING tenant_id, project_id) DELETE FROM tasks t USING p WHERE t.tenant_id = p.tenant_id AND t.project_id = p.project_id;
+
+-- MERGE from VALUES and from an undistributed table
+MERGE INTO payments y USING (VALUES (1, 9.5), (2, NULL), (900, 3), (901, NULL)) v (id, amount) ON y.payment_id = v.id WHEN MATCHED AND v.amount IS NULL THEN DELETE WHEN MATCHED THEN UPDATE SET amount = CASE WHEN v.amount > 5 THEN v.amount END WHEN NOT MATCHED AND v.amount IS NOT NULL THEN INSERT (payment_id, amount) VALUES (v.id, v.amount);
+WITH s AS (SELECT DISTINCT tenant_id FROM notes WHERE tenant_id IS NOT NULL) MERGE INTO tenants n USING s ON s.tenant_id = n.tenant_id WHEN MATCHED THEN UPDATE SET name = (SELECT max(plan) FROM plans) WHEN NOT MATCHED THEN INSERT (tenant_id, name) VALUES (s.tenant_id, 'new');
+SELECT payment_id, amount FROM payments WHERE payment_id NOT BETWEEN 4 AND 500;
+SELECT tenant_id, name FROM tenants;
+MERGE INTO tenants n USING notes o ON n.tenant_id = o.tenant_id WHEN MATCHED THEN UPDATE SET name = o.body;
+
+-- MERGE that does not join on the key
+MERGE INTO users u USING (VALUES ('user15@example.com', 1, 'both'), ('new@example.com', 3, 'new'), ('odd@example.com', 4, NULL), ('no@example.com', NULL, 'skipped'), ('user8@example.com', 1, NULL)) v (email, tenant, name) ON u.email = v.email WHEN NOT MATCHED AND tenant IS NULL THEN DO NOTHING WHEN MATCHED AND v.name IS NULL THEN DELETE WHEN MATCHED THEN UPDATE SET name = v.name WHEN NOT MATCHED AND v.name <> '' THEN INSERT VALUES (tenant, 90, v.email, v.name, NULL, DEFAULT) WHEN NOT MATCHED THEN INSERT (tenant_id, user_id, email, active) VALUES (tenant + 1, 91, email, 'f');
+SELECT * FROM users WHERE user_id > 10 OR name = 'both' OR email = 'user8@example.com';
+MERGE INTO payments y USING tenants n ON y.tenant_id = n.tenant_id WHEN MATCHED AND n.plan = 'free' THEN DELETE;
+SELECT count(*) FROM payments;
+MERGE INTO payments y USING users u ON y.tenant_id = u.tenant_id WHEN MATCHED THEN UPDATE SET amount = 0;
+
+-- MERGE inserts rows whose key comes from a sequence
+CREATE TABLE labels (id serial PRIMARY KEY, name text, uses int DEFAULT 1);
+SELECT create_distributed_table('labels', 'id');
+INSERT INTO labels (name) VALUES ('bug'), ('ui');
+MERGE INTO labels l USING (SELECT DISTINCT tags[1] AS name FROM tasks WHERE tags[1] IS NOT NULL) s ON l.name = s.name WHEN MATCHED THEN UPDATE SET uses = uses + 1 WHEN NOT MATCHED THEN INSERT (name) VALUES (s.name);
+SELECT * FROM labels;
+
+-- delete through a cursor, and a cursor that is not on a row
+DECLARE cur CURSOR FOR SELECT task_id FROM tasks WHERE tenant_id = 3 AND task_id = 7 FOR UPDATE;
+SAVEPOINT s;
+DELETE FROM tasks WHERE CURRENT OF missing;
+ROLLBACK TO s;
+DELETE FROM tasks WHERE CURRENT OF cur;
+ROLLBACK TO s;
+FETCH cur;
+UPDATE tasks SET priority = (SELECT max(note_id) FROM notes) WHERE CURRENT OF cur RETURNING priority;
+DELETE FROM tasks WHERE CURRENT OF cur RETURNING tenant_id, task_id, priority;
+
+-- update through a cursor over many shards
+DECLARE cur CURSOR FOR SELECT payment_id FROM payments WHERE amount < 0 ORDER BY 1 FOR UPDATE;
+FETCH 2 FROM cur;
+UPDATE payments SET amount = 0 WHERE CURRENT OF cur RETURNING payment_id;
+UPDATE payments SET amount = amount + 1 WHERE CURRENT OF cur RETURNING payment_id, amount;
+MOVE 3 IN cur;
+DELETE FROM payments WHERE CURRENT OF cur RETURNING payment_id;
+DELETE FROM payments WHERE CURRENT OF cur;
+FETCH ALL FROM cur;
+DELETE FROM payments WHERE CURRENT OF cur;
