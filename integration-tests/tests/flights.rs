@@ -2,7 +2,6 @@
 //!
 //! The rows are made up, unless `HOWDAH_FLIGHTS` names a folder with the real data set as `<table>.csv` or `.csv.gz`.
 
-use howdah_common::quote;
 use howdah_integration_tests::{Psql, Twins};
 use std::path::{Path, PathBuf};
 
@@ -24,9 +23,8 @@ async fn joins_windows_percentiles_and_rollups_equal_postgres() {
             scratch.path().to_owned()
         }
     };
-    let folder = quote::literal(folder.to_str().unwrap());
     let load = TABLES.map(|table| format!("\\copy {table} FROM PROGRAM 'gzip -dcf {table}.csv*' {FORMAT}\n")).concat();
-    let load = format!("\\cd {folder}\n{load}ANALYZE;");
+    let load = format!("{}{load}ANALYZE;", change_directory(&folder));
     assert_eq!(Psql::output(twins.cluster.url(), &load).await, Psql::output(twins.oracle.url(), &load).await);
 
     assert_eq!(both.howdah.value("SELECT count(*) >= 30000 FROM flights").await, "t");
@@ -35,8 +33,11 @@ async fn joins_windows_percentiles_and_rollups_equal_postgres() {
 
 /// Writes the CSV files, and leaves the tables empty.
 async fn generate(url: &str, folder: &Path) {
-    let folder = quote::literal(folder.to_str().unwrap());
     let export = TABLES.map(|table| format!("\\copy {table} TO '{table}.csv' {FORMAT}\n")).concat();
-    Psql::output(url, format!("\\cd {folder}\nBEGIN;\n{}\n{export}ROLLBACK;", include_str!("flights/generate.sql")))
-        .await;
+    let script = format!("{}BEGIN;\n{}\n{export}ROLLBACK;", change_directory(folder), include_str!("flights/generate.sql"));
+    Psql::output(url, script).await;
+}
+
+fn change_directory(folder: &Path) -> String {
+    format!("\\cd '{}'\n", folder.to_str().unwrap().replace('\\', "\\\\").replace('\'', "''"))
 }

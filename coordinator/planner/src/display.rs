@@ -47,7 +47,6 @@ impl Display for Target {
             Target::AnyGroup => f.write_str("Any group"),
             Target::Shards { keys: None, .. } => f.write_str("All shards"),
             Target::Shards { keys: Some(keys), .. } => write!(f, "Shards of {keys}"),
-            Target::Cursor { name, .. } => write!(f, "Shard of cursor {name}"),
         }
     }
 }
@@ -67,6 +66,11 @@ fn write_step(step: &Step, indent: usize, f: &mut Formatter<'_>) -> Result {
             stages.iter().try_for_each(|stage| write_stage(stage, indent, f))?;
             f.write_str("Then: ")?;
             return write_step(last, indent, f);
+        }
+        Step::CurrentOf(current) => {
+            write!(f, "Shard of cursor {}: {}\n{:indent$}", current.cursor, current.write.sql, "")?;
+            write!(f, "Or of its gathered row: {}", current.by_row)?;
+            return write_inputs(&current.write.inputs, indent + 2, f);
         }
         Step::Kept(stage) => return write!(f, "Rows of stage {}", stage.number),
         Step::IfOneShard { keys, sql, inputs, otherwise, .. } => {

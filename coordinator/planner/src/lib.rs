@@ -25,6 +25,7 @@ pub use syntax::statement::{ParseError, Statement, parse};
 use facts::{Name, Relation, Request};
 use howdah_common::catalog::{Database, ShardSchema};
 use howdah_common::error::{SqlError, SqlState};
+use howdah_common::ids::TableId;
 use pg_query::NodeEnum;
 use plan::{Command, Plan};
 use std::borrow::Cow;
@@ -56,6 +57,19 @@ const MAX_GROWTH: usize = 4 << 20;
 
 /// Plans a query that the home group has found valid.
 pub fn plan(statement: &Statement, context: &Context) -> Result<Plan, PlanError> {
+    plan_text(statement, context, false)
+}
+
+/// Plans the query of a cursor that locks rows of one distributed table, and names that table. Each row ends with two
+/// more columns, the hash of its key and its `ctid`. None for any other query.
+pub fn plan_with_row_ids(statement: &Statement, context: &Context) -> Result<Option<(Plan, TableId)>, PlanError> {
+    let Some((text, table)) = rungs::cursors::with_row_ids(&analysis::analyse(statement, *context)?) else {
+        return Ok(None);
+    };
+    Ok(Some((plan_text(&reparse(&text)?, context, true)?, table)))
+}
+
+fn plan_text(statement: &Statement, context: &Context, is_derived: bool) -> Result<Plan, PlanError> {
     let command = match statement.node {
         NodeEnum::InsertStmt(_) => Command::Insert,
         NodeEnum::UpdateStmt(_) => Command::Update,
@@ -71,7 +85,7 @@ pub fn plan(statement: &Statement, context: &Context) -> Result<Plan, PlanError>
         let parameter_types = &types.clone();
         let query = analysis::analyse(&current, Context { parameter_types, ..*context })?;
         let Some(expanded) = expand::step(&query, &supplies, &mut types)? else {
-            let step = rungs::plan(&query, &supplies)?;
+            let step = rungs::plan(&query, &supplies, is_derived)?;
             let is_hidden = rewrite::hides_rows(&query) || query.effects.reads_metadata;
             let is_plain = query.sharded().next().is_none() && query.effects.reference_targets.is_empty() && !is_hidden;
             let mut effects = query.effects;

@@ -73,7 +73,7 @@ pub enum Supplied {
     StatementTime,
     /// A `bigint`: the next value of this sequence of the home group. Values are drawn in the order of the list.
     NextValue { sequence: u32 },
-    /// A `text` that starts as NULL. A [`Locking`] sets it before each use.
+    /// A `text` that starts as NULL. The step that names it sets it before each use.
     Variable,
 }
 
@@ -83,16 +83,50 @@ pub enum Step {
     /// Delivers every input and then runs the fragment. Rows of different shards interleave in any order.
     Run(Fragment),
     /// Runs `sql` on one shard if every key falls in it, which keeps the order of its rows. Else runs `otherwise`.
-    IfOneShard { colocation: ColocationId, keys: Keys, sql: Sql, inputs: Vec<Input>, otherwise: Box<Step> },
+    IfOneShard {
+        colocation: ColocationId,
+        keys: Keys,
+        sql: Sql,
+        inputs: Vec<Input>,
+        otherwise: Box<Step>,
+    },
     /// Runs `head`, the comma-separated rows whose key a shard owns, and `tail`, on each shard that owns one.
     /// `keys` has one value for each row. Runs `otherwise` if a key cannot be hashed.
-    InsertRows { colocation: ColocationId, keys: Keys, head: Sql, rows: Vec<Sql>, tail: Sql, otherwise: Box<Step> },
+    InsertRows {
+        colocation: ColocationId,
+        keys: Keys,
+        head: Sql,
+        rows: Vec<Sql>,
+        tail: Sql,
+        otherwise: Box<Step>,
+    },
     /// Fails with `0A000`. It stands where only some parameter values are refused.
-    Refuse { what: String, hint: String },
+    Refuse {
+        what: String,
+        hint: String,
+    },
     /// Runs each stage to its end, in order and in one transaction, and then `last`.
-    Staged { stages: Vec<Arc<Stage>>, last: Box<Step> },
+    Staged {
+        stages: Vec<Arc<Stage>>,
+        last: Box<Step>,
+    },
     /// The rows of a stage that has run. It stands only as the source of an input.
     Kept(Arc<Stage>),
+    CurrentOf(Box<CurrentOf>),
+}
+
+/// An `UPDATE` or `DELETE` of a cursor's current row. It runs on that row's shard.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CurrentOf {
+    pub cursor: String,
+    pub table: TableId,
+    pub colocation: ColocationId,
+    /// For a cursor that is open on the shard itself.
+    pub write: Fragment,
+    /// Its SQL for a cursor over gathered rows, which finds the row by the `ctid` that it had there.
+    pub by_row: Sql,
+    /// The variable that holds that `ctid`.
+    pub row: usize,
 }
 
 /// Work whose rows are kept for later steps.
@@ -179,11 +213,6 @@ pub enum Target {
     Shards {
         colocation: ColocationId,
         keys: Option<Keys>,
-    },
-    /// The one shard that the session's cursor of this name reads.
-    Cursor {
-        colocation: ColocationId,
-        name: String,
     },
 }
 

@@ -30,7 +30,7 @@ pub use call::{Call, Reply};
 pub use carrier::Holding;
 pub use flight::{Flight, Member, Piece};
 pub use offers::Offers;
-pub use route::{Place, Placed, Routed};
+pub use route::{CurrentRow, Place, Placed, Routed};
 pub use rows::Rows;
 pub use scope::Scopes;
 pub use settings::{OBSERVED, REPORTED, Settings};

@@ -6,7 +6,7 @@ use super::{Execution, Executor, Formats, Origin, Work};
 use howdah_common::catalog::{Colocation, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId};
-use howdah_planner::plan::{Access, Command, Input, Keys, Sql, Stage, Step, Target};
+use howdah_planner::plan::{Access, Command, CurrentOf, Input, Keys, Sql, Stage, Step, Target};
 use howdah_proto::tasks::{UNSHARDED, shard_bit};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -81,6 +81,32 @@ fn by_group(shards: impl Iterator<Item = Shard>) -> Vec<Place> {
     groups.into_iter().map(|(group, shards)| Place { group, shards }).collect()
 }
 
+/// Where the current row of a cursor is.
+pub struct CurrentRow {
+    pub shard: Shard,
+    /// Its `ctid`, unless the cursor is open on that shard.
+    pub row: Option<String>,
+}
+
+fn route_to_cursor<'a>(current: &'a CurrentOf, run: &mut Execution) -> SqlResult<Routed<'a>> {
+    let Some(CurrentRow { shard, row }) = run.current_row.take() else {
+        return Err(SqlError::unsupported(
+            "WHERE CURRENT OF cannot be combined with this WITH",
+            "Run the write by itself.",
+        ));
+    };
+    let sql = if row.is_some() { &current.by_row } else { &current.write.sql };
+    run.parameters[current.row].value = row.map(Into::into);
+    let places = by_group([shard].into_iter());
+    Ok(Routed::Fragment(Placed {
+        sql,
+        access: current.write.access,
+        inputs: &current.write.inputs,
+        recheck: None,
+        places,
+    }))
+}
+
 impl Executor {
     pub async fn route<'a>(
         &mut self,
@@ -92,6 +118,7 @@ impl Executor {
             step = match step {
                 Step::Refuse { what, hint } => return Err(SqlError::unsupported(what, hint)),
                 Step::Staged { stages, last } => return Ok(Routed::Staged(Staged { stages, last, command })),
+                Step::CurrentOf(current) => return route_to_cursor(current, run),
                 Step::Kept(stage) => return Ok(Routed::Kept(stage)),
                 Step::Run(fragment) => {
                     let places = self.places(&fragment.target, run).await?;
@@ -137,10 +164,6 @@ impl Executor {
         let (colocation, keys) = match target {
             Target::Home => return Ok(vec![Place { group: GroupId::HOME, shards: Vec::new() }]),
             Target::AnyGroup => return Ok(vec![Place { group: self.any_group(), shards: Vec::new() }]),
-            Target::Cursor { .. } => {
-                let (what, hint) = ("WHERE CURRENT OF cannot stand inside WITH here", "Run the write by itself.");
-                return run.cursor.take().map(|place| vec![place]).ok_or_else(|| SqlError::unsupported(what, hint));
-            }
             Target::Shards { colocation, keys } => (self.colocation(*colocation)?, keys),
         };
         let hashes = match keys {

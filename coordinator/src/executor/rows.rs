@@ -17,6 +17,8 @@ pub struct Rows {
     types: Vec<(GroupId, Arc<TypeMap>)>,
     /// The place in an `INSERT` of each row, as the members return them. Clients rely on the order of `RETURNING`.
     pub(super) order: Vec<usize>,
+    /// Each row has more columns than the client is to get.
+    pub has_hidden_columns: bool,
     /// The rows that earlier stages wrote, where the command tag counts those.
     pub(super) counted: Option<u64>,
 }
@@ -25,7 +27,7 @@ impl Rows {
     pub fn of(flight: Flight, run: &Execution, formats: &Formats) -> Self {
         let (width, embedding) = (run.column_types.len(), embedding(run, formats));
         let types = if embedding.is_empty() { Vec::new() } else { run.types.clone() };
-        Rows { flight, width, embedding, types, order: Vec::new(), counted: None }
+        Rows { flight, width, embedding, types, order: Vec::new(), has_hidden_columns: false, counted: None }
     }
 
     /// For the command tag, once all rows have been read.
@@ -41,6 +43,17 @@ pub fn embedding(run: &Execution, formats: &Formats) -> Vec<u32> {
     if types().any(may_embed) { types().collect() } else { Vec::new() }
 }
 
+fn first_columns(rows: &[u8], width: usize) -> Bytes {
+    let mut narrow = BytesMut::with_capacity(rows.len());
+    for row in frame::frames(rows) {
+        frame::write(&mut narrow, frame::backend::DATA_ROW, |body| {
+            body.put_u16(width as u16);
+            frame::row_values(row.body()).take(width).for_each(|value| frame::put_value(body, value));
+        });
+    }
+    narrow.freeze()
+}
+
 impl Executor {
     /// Returns whole `DataRow` messages and their number.
     pub async fn next_rows(&mut self, rows: &mut Rows) -> SqlResult<Option<(Bytes, u64)>> {
@@ -53,6 +66,9 @@ impl Executor {
     async fn next_of_member(&mut self, rows: &mut Rows) -> SqlResult<Option<(usize, Bytes, u64)>> {
         while let Some(piece) = self.pull(&mut rows.flight).await? {
             let Piece::Rows { member, rows: mut data, count } = piece else { continue };
+            if rows.has_hidden_columns {
+                data = first_columns(&data, rows.width);
+            }
             // A task that waited for a lock runs after the schema change that held it.
             if rows.width > 0 && data.get(frame::HEADER..frame::HEADER + 2) != Some(&(rows.width as u16).to_be_bytes())
             {

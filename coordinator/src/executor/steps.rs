@@ -2,7 +2,7 @@
 
 use super::inputs::Delivered;
 use super::render::Renderer;
-use super::route::{Place, Placed, Routed};
+use super::route::{CurrentRow, Place, Placed, Routed};
 use super::spool::Spool;
 use super::supplied::Clock;
 use super::types::{TypeMap, is_users};
@@ -22,8 +22,8 @@ pub struct Execution<'a> {
     pub shapes: &'a Shapes,
     /// The types that the client was told, if the rows are for the client.
     pub column_types: &'a [u32],
-    /// The shard of the cursor that `WHERE CURRENT OF` names.
-    pub cursor: Option<Place>,
+    /// For `WHERE CURRENT OF`.
+    pub current_row: Option<CurrentRow>,
     /// The rows of the stages that have run, by their numbers.
     pub(super) kept: Vec<(usize, Spool)>,
     pub(super) reuse: u64,
@@ -58,7 +58,7 @@ impl<'a> Execution<'a> {
             effects,
             shapes,
             column_types: &[],
-            cursor: None,
+            current_row: None,
             kept: Vec::new(),
             reuse,
             types: Vec::new(),

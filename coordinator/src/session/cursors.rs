@@ -2,10 +2,10 @@
 
 use super::Session;
 use super::columns::Columns;
+use super::current_of::{ROW_ID_COLUMNS, Source};
 use super::dispatch::{Manner, Portal};
 use super::prepare::Body;
 use crate::executor::{Call, Formats, Origin, Routed, Shapes, Usage, statement};
-use howdah_common::catalog::Shard;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_common::quote;
@@ -22,9 +22,8 @@ const NO_SCROLL: i32 = 0x4;
 const HOLD: i32 = 0x20;
 
 pub struct Cursor {
-    group: GroupId,
-    /// The one shard that it reads, if it reads no other rows.
-    pub shard: Option<Shard>,
+    pub group: GroupId,
+    pub source: Source,
     pub columns: Arc<Columns>,
     is_binary: bool,
     pub is_held: bool,
@@ -60,36 +59,52 @@ impl Session {
         let (Body::Query(query), Some(columns)) = (&prepared.body, &prepared.columns) else {
             return Err(SqlError::unsupported("a cursor must be declared for a query", "Run the statement by itself."));
         };
-        let scroll = [(SCROLL, "SCROLL"), (NO_SCROLL, "NO SCROLL")].into_iter().find(|&(option, _)| has(option));
-        let hold = if has(HOLD) { "WITH HOLD" } else { "" };
-        let prefix = format!("DECLARE {} {} CURSOR {hold} FOR ", quote::identifier(name), scroll.unwrap_or_default().1);
-
         let inner = Portal::new(prepared.clone(), portal.parameters.clone(), Formats::default());
-        let (whole, shapes) = (gathered(&query.plan.step, columns.types.len()), Shapes::default());
+        let identified = self.plan_with_row_ids(query, statement, &prepared.parameter_types).await?;
+        let (whole, shapes);
         let (mut run, mut routed) = self.begin_query(query, &inner, true).await?;
-        let shard = super::current_of::only_shard(&routed);
-        if !matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1) {
+        let mut source = Source::of(&routed);
+        if let (Some((query, table)), Source::Other) = (&identified, source) {
+            (run, _) = self.begin_query(query, &inner, true).await?;
+            (whole, source) = (gathered(&query.plan.step, columns.types.len() + ROW_ID_COLUMNS), Source::Rows(*table));
+            routed = self.executor.route(&whole, Command::Select, &mut run).await?;
+        } else if !matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1) {
+            (whole, shapes) = (gathered(&query.plan.step, columns.types.len()), Shapes::default());
             run.shapes = &shapes;
             routed = self.executor.route(&whole, Command::Select, &mut run).await?;
         }
+        let scroll = match source {
+            // Its current row is read again.
+            Source::Rows(_) => "SCROLL",
+            _ if has(SCROLL) => "SCROLL",
+            _ if has(NO_SCROLL) => "NO SCROLL",
+            _ => "",
+        };
+        let hold = if has(HOLD) { "WITH HOLD" } else { "" };
+        let prefix = format!("DECLARE {} {scroll} CURSOR {hold} FOR ", quote::identifier(name));
         let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::After(&prefix)).await?;
         self.executor.drain(&mut rows.flight).await?;
         let group = rows.flight.members[0].group;
         self.cursors.insert(
             name.clone(),
-            Cursor { group, shard, columns: columns.clone(), is_binary: has(BINARY), is_held: has(HOLD) },
+            Cursor { group, source, columns: columns.clone(), is_binary: has(BINARY), is_held: has(HOLD) },
         );
         Ok("DECLARE CURSOR")
     }
 
     /// `FETCH` and `MOVE`. A cursor that the session does not know may be a function's, in the home group.
     pub(super) async fn fetch(&mut self, name: &str, portal: &Portal, manner: Manner) -> SqlResult<String> {
-        let Some(&Cursor { group, is_binary, .. }) = self.cursors.get(name) else {
+        let Some(&Cursor { group, source, is_binary, .. }) = self.cursors.get(name) else {
             return self.relay_home(Origin::Client, portal, manner).await;
         };
         let formats = if manner.describes { Formats(vec![is_binary]) } else { portal.formats.clone() };
         let portal = Portal::new(portal.prepared.clone(), Vec::new(), formats);
-        let mut rows = self.read_on(group, statement(&portal.prepared.text, &[], &portal.formats, 0), &portal).await?;
+        let (mut formats, has_row_ids) = (portal.formats.clone(), matches!(source, Source::Rows(_)));
+        if has_row_ids && formats.0.len() > 1 {
+            formats.0.extend([false; ROW_ID_COLUMNS]);
+        }
+        let mut rows = self.read_on(group, statement(&portal.prepared.text, &[], &formats, 0), &portal).await?;
+        rows.has_hidden_columns = has_row_ids;
         self.pass_rows(&mut rows, &portal, manner).await?;
         Ok(rows.flight.members[0].tag())
     }

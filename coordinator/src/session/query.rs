@@ -9,7 +9,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use howdah_common::error::SqlResult;
 use howdah_common::frame;
 use howdah_common::ids::GroupId;
-use howdah_planner::plan::{Access, Command, Effects};
+use howdah_planner::plan::{Access, Command, Effects, Step};
 use howdah_proto::tasks::{Action, Cut, Statement};
 
 /// A query that has more rows than the client has asked for so far.
@@ -79,7 +79,10 @@ impl Session {
         portal: &'a Portal,
         will_run: bool,
     ) -> SqlResult<(Execution<'a>, Routed<'a>)> {
-        let cursor = self.place_of_cursor(&query.plan.step)?;
+        let current_row = match &query.plan.step {
+            Step::CurrentOf(current) => Some(Box::pin(self.current_row(current)).await?),
+            _ => None,
+        };
         let (plan, executor) = (&query.plan, &mut self.executor);
         if is_attended(&plan.effects) {
             Box::pin(async {
@@ -98,7 +101,7 @@ impl Session {
             .await?;
         }
         let mut run = Execution::new(executor, portal.parameters.clone(), &plan.effects, &query.shapes);
-        (run.column_types, run.cursor) = (portal.prepared.column_types(), cursor);
+        (run.column_types, run.current_row) = (portal.prepared.column_types(), current_row);
         if !plan.supplied.is_empty() {
             Box::pin(executor.supply(&mut run, &plan.supplied, will_run)).await?;
         }

@@ -17,7 +17,10 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
         let locks_shards =
             |it: Sharded| it.table.is_locked && query.inside(level).contains(&query.items[it.key.item].level);
         let is_locking = query.levels[level].has_locking_clause() && query.sharded().any(locks_shards);
-        if is_locking && !inputs.moved[level] && query.is_closed(level) {
+        // PostgreSQL would stop locking when an outer limit is reached.
+        let is_cut_short = query.levels[..level].iter().any(|outer| outer.end > level && outer.is_limited())
+            && !query.levels[level].is_limited();
+        if is_locking && !is_cut_short && !inputs.moved[level] && query.is_closed(level) {
             inputs.add_subquery(level)?;
         }
     }

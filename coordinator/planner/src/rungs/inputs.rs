@@ -8,7 +8,7 @@ use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::{self, child, nodes};
 use crate::{PlanError, identifier, refuse};
 use pg_query::NodeEnum;
-use pg_query::protobuf::{AExprKind, BoolExprType, NullTestType};
+use pg_query::protobuf::{AExprKind, BoolExprType, NullTestType, Token};
 
 pub fn whole(source: Step, columns: Vec<String>) -> Input {
     Input { source, columns, keeps_domains: false, delivery: Delivery::Whole }
@@ -68,10 +68,19 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
     pub fn add_subquery(&mut self, level: LevelId) -> Result<bool, PlanError> {
         let query = self.planner.query;
         let own = &query.levels[level];
-        let node = own.node.filter(|_| own.select.is_some() && !own.open && !own.outputs.is_empty());
+        let node = own.node.filter(|_| own.select.is_some() && !own.open);
         let Some(span) = node.and_then(|node| query.statement.subquery(node)) else { return Ok(false) };
-        let source = self.planner.subplan(query.statement.slice(span.clone()))?;
-        let columns = numbered(own.outputs.len());
+        let text = match own.outputs.len() {
+            // An input has at least one column.
+            0 if query.statement.tokens.kind(span.start) == Token::Select
+                && own.select.is_some_and(|it| it.larg.is_none()) =>
+            {
+                format!("SELECT true {}", query.statement.slice(span.start + 1..span.end))
+            }
+            0 => return Ok(false),
+            _ => query.statement.slice(span.clone()).to_owned(),
+        };
+        let (source, columns) = (self.planner.subplan(&text)?, numbered(own.outputs.len().max(1)));
         let list = renamed(own.outputs.iter().map(|output| output.name));
         // A label inside the subquery would follow its replacement.
         self.edits.forget(span.clone());

@@ -3,6 +3,7 @@
 mod aggregates;
 mod beside;
 mod clauses;
+pub mod cursors;
 mod gather;
 mod home;
 mod inputs;
@@ -41,8 +42,9 @@ struct Planner<'q, 'a> {
     is_derived: bool,
 }
 
-pub fn plan(query: &Query, supplies: &Supplies) -> Result<Step, PlanError> {
-    let mut step = climb(query, supplies, false)?;
+/// `is_derived` says that the statement's use of `ctid` is the planner's own.
+pub fn plan(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<Step, PlanError> {
+    let mut step = climb(query, supplies, is_derived)?;
     if supplies.has_stages() {
         stages::connect(&mut step, &mut Vec::new());
     }

@@ -1,10 +1,10 @@
 //! `UPDATE` and `DELETE` on many shards.
 
 use super::one_shard::{Stored, assigned_keys, keeps_hash};
-use super::{Planner, access, beside, rewrite_rows};
+use super::{Planner, access, beside, cursors, rewrite_rows};
 use crate::analysis::{Sharded, TOP, Var, Write};
 use crate::locality::{Driver, equalities};
-use crate::plan::{Step, Target};
+use crate::plan::Step;
 use crate::syntax::tree::child;
 use crate::{PlanError, refuse};
 use pg_query::NodeEnum;
@@ -23,10 +23,7 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
     };
     match (update, condition) {
         (_, Some(NodeEnum::CurrentOfExpr(_))) if !keeps_key => refuse_key_change(target),
-        (_, Some(NodeEnum::CurrentOfExpr(current))) => {
-            let cursor = Target::Cursor { colocation: target.colocation, name: current.cursor_name.clone() };
-            Ok(beside::inputs(planner, &driver)?.into_step(cursor))
-        }
+        (_, Some(NodeEnum::CurrentOfExpr(current))) => cursors::write(planner, &driver, &current.cursor_name),
         (Some(update), _) if !keeps_key || top.traits.needs_home => {
             rewrite_rows::plan(planner, update, &driver, keeps_key)
         }

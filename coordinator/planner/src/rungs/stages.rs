@@ -113,9 +113,9 @@ pub fn rows(step: Step, width: usize) -> Input {
 /// Gives each fragment an input for each stage that its SQL reads. `known` collects the stages, as they run.
 pub fn connect(step: &mut Step, known: &mut Vec<Arc<Stage>>) {
     match step {
-        Step::Run(fragment) => connect_sql(&mut fragment.sql, &mut fragment.inputs, known),
+        Step::Run(fragment) => connect_fragment(&mut [&mut fragment.sql], &mut fragment.inputs, known),
         Step::IfOneShard { sql, inputs, otherwise, .. } => {
-            connect_sql(sql, inputs, known);
+            connect_fragment(&mut [sql], inputs, known);
             connect(otherwise, known);
         }
         Step::InsertRows { otherwise, .. } => connect(otherwise, known),
@@ -131,13 +131,16 @@ pub fn connect(step: &mut Step, known: &mut Vec<Arc<Stage>>) {
             }
             connect(last, known);
         }
+        Step::CurrentOf(current) => {
+            connect_fragment(&mut [&mut current.write.sql, &mut current.by_row], &mut current.write.inputs, known);
+        }
         Step::Refuse { .. } | Step::Kept(_) => {}
     }
 }
 
-fn connect_sql(sql: &mut Sql, inputs: &mut Vec<Input>, known: &mut Vec<Arc<Stage>>) {
+fn connect_fragment(texts: &mut [&mut Sql], inputs: &mut Vec<Input>, known: &mut Vec<Arc<Stage>>) {
     inputs.iter_mut().for_each(|input| connect(&mut input.source, known));
-    for part in &mut sql.0 {
+    for part in texts.iter_mut().flat_map(|sql| &mut sql.0) {
         let Some(stage) = known.iter().rfind(|stage| *part == Part::kept(stage.number)) else { continue };
         let is_it = |input: &Input| matches!(&input.source, Step::Kept(other) if other.number == stage.number);
         *part = Part::Input(inputs.iter().position(is_it).unwrap_or_else(|| {
