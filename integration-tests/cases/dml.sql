@@ -196,3 +196,98 @@ DELETE FROM payments WHERE CURRENT OF cur RETURNING payment_id;
 DELETE FROM payments WHERE CURRENT OF cur;
 FETCH ALL FROM cur;
 DELETE FROM payments WHERE CURRENT OF cur;
+
+-- cursors over joins, undistributed and reference tables
+DECLARE c2 CURSOR FOR SELECT u.name FROM users u JOIN tenants n USING (tenant_id) WHERE email = 'user8@example.com' FOR UPDATE OF u;
+FETCH c2;
+UPDATE users SET name = 'z' WHERE CURRENT OF c2 RETURNING *;
+DECLARE c3 CURSOR FOR SELECT * FROM notes FOR UPDATE;
+FETCH c3;
+UPDATE notes SET body = (SELECT max(name) FROM tenants) WHERE CURRENT OF c3 RETURNING *;
+DECLARE c4 CURSOR FOR SELECT * FROM plans FOR UPDATE;
+FETCH c4;
+UPDATE plans SET seats = 1 WHERE CURRENT OF c4 RETURNING *;
+
+-- a cursor keeps its place when a savepoint is rolled back
+DECLARE cur CURSOR FOR SELECT * FROM tasks t WHERE cost > 360 ORDER BY cost, 1, 2 FOR UPDATE;
+FETCH cur;
+SAVEPOINT s;
+FETCH cur;
+ROLLBACK TO s;
+UPDATE tasks x SET cost = 0 WHERE CURRENT OF cur RETURNING *;
+
+-- updates and deletes that read other shards
+UPDATE tasks t SET cost = p.budget FROM projects p LEFT JOIN payments y ON y.payment_id = p.project_id WHERE p.tenant_id = t.tenant_id AND p.project_id = t.project_id AND y.amount > 20;
+UPDATE tasks SET (cost, priority) = (SELECT max(amount), count(*) FROM payments y WHERE y.tenant_id = tasks.tenant_id) WHERE task_id = 1 RETURNING tenant_id, cost, priority;
+UPDATE tasks SET (cost, priority) = (SELECT max(amount), count(*) FROM payments) WHERE task_id = 1 RETURNING tenant_id, cost, priority;
+UPDATE tasks SET tags[2] = 'x', meta['a'] = '1' WHERE task_id = 2 RETURNING tags, meta;
+UPDATE users u SET name = m.name FROM users m WHERE m.tenant_id = u.tenant_id + 1 AND m.user_id = u.user_id RETURNING u.*, m;
+UPDATE users SET manager_id = (SELECT count(*) FROM users) WHERE tenant_id = 1 RETURNING manager_id, (SELECT count(*) FROM payments);
+DELETE FROM payments WHERE payment_id IN (SELECT max(payment_id) FROM payments GROUP BY currency) RETURNING payments;
+DELETE FROM payments y USING payments z WHERE y.amount = z.amount AND y.payment_id > z.payment_id;
+
+-- undistributed and reference tables written from distributed ones
+UPDATE notes o SET body = n.name FROM tenants n WHERE n.tenant_id = o.tenant_id RETURNING *;
+DELETE FROM notes USING tasks WHERE tasks.tenant_id = notes.tenant_id;
+UPDATE plans SET seats = (SELECT count(*) FROM tenants n WHERE n.plan = plans.plan) RETURNING *;
+MERGE INTO notes o USING tenants n ON o.note_id = n.tenant_id WHEN MATCHED THEN UPDATE SET body = n.name WHEN NOT MATCHED THEN INSERT VALUES (n.tenant_id, n.tenant_id, 'x');
+
+-- updates from functions
+UPDATE tasks SET title = g::text FROM generate_series(1, 3) g WHERE task_id = g RETURNING tenant_id, title;
+UPDATE tasks SET title = u.t FROM unnest('{1,2}'::bigint[], '{a,b}'::text[]) u (k, t) WHERE tenant_id = k AND task_id = 1 RETURNING title;
+UPDATE tasks SET title = r.t FROM jsonb_to_recordset('[{"k":1,"t":"q"}]') r (k int, t text) WHERE tenant_id = k AND task_id = 1 RETURNING title;
+
+-- sources of INSERT
+INSERT INTO usage_daily SELECT tenant_id, '2024-01-02'::date, 1 FROM tenants UNION ALL SELECT 99, '2024-01-02', 2;
+INSERT INTO usage_daily (SELECT tenant_id, '2024-01-03', '5' FROM tenants ORDER BY name LIMIT 3) RETURNING *;
+INSERT INTO usage_daily (day, tenant_id) WITH x AS (SELECT 1 AS a) SELECT '2024-01-04', a FROM x RETURNING *;
+WITH x AS (SELECT 1 AS a) INSERT INTO usage_daily VALUES ((SELECT a FROM x), '2024-01-05'), (2, '2024-01-05') RETURNING *;
+INSERT INTO usage_daily VALUES (1, '2024-01-06') ON CONFLICT (tenant_id, day) DO UPDATE SET hits = (SELECT count(*) FROM payments) RETURNING *;
+INSERT INTO usage_daily VALUES (1, '2024-01-07'), (2, '2024-01-07') RETURNING (SELECT name FROM tenants n WHERE n.tenant_id = usage_daily.tenant_id);
+INSERT INTO usage_daily AS u SELECT tenant_id, '2024-01-02' FROM tenants ON CONFLICT (tenant_id, day) DO UPDATE SET hits = (SELECT count(*) FROM users s WHERE s.tenant_id = excluded.tenant_id) RETURNING *;
+INSERT INTO usage_daily SELECT DISTINCT tenant_id, date '2024-01-08' FROM tasks t WHERE NOT EXISTS (SELECT FROM usage_daily u WHERE u.tenant_id = t.tenant_id AND day = '2024-01-03');
+INSERT INTO usage_daily SELECT tenant_id, date '2024-01-09', row_number() OVER (ORDER BY name) FROM tenants RETURNING *;
+INSERT INTO usage_daily SELECT 1, date '2024-02-01' + user_id FROM users WHERE tenant_id = 1 RETURNING *;
+INSERT INTO usage_daily SELECT max(tenant_id), '2024-03-01' FROM tenants RETURNING *;
+INSERT INTO usage_daily SELECT tenant_id, '2024-03-02', count(*) FROM users WHERE tenant_id = 13 GROUP BY 1;
+INSERT INTO usage_daily VALUES (generate_series(1, 4), '2024-03-04') RETURNING *;
+INSERT INTO usage_daily SELECT * FROM json_populate_recordset(NULL::usage_daily, '[{"tenant_id":1,"day":"2024-03-05","hits":1},{"tenant_id":2,"day":"2024-03-05","hits":1}]');
+INSERT INTO tasks (tenant_id, task_id, project_id, title, tags[1]) VALUES (1, 5000, 1, 'a', 'b'), (2, 5000, 1, 'a', 'c') RETURNING tags;
+INSERT INTO tasks (tenant_id, task_id, project_id, title, state, progress) SELECT tenant_id + 1, 5001, 1, 12, 'done', 5.5 FROM tenants WHERE tenant_id < 4 RETURNING *;
+INSERT INTO usage_daily TABLE usage_daily ON CONFLICT DO NOTHING;
+INSERT INTO usage_daily SELECT tenant_id + 20, day FROM usage_daily WHERE day = '2024-01-09' FOR UPDATE;
+INSERT INTO usage_daily SELECT tenant_id, day + 400 FROM usage_daily WHERE day = '2024-01-09' FOR SHARE;
+SELECT * FROM usage_daily;
+
+-- locks through subqueries and on undistributed tables
+SELECT * FROM notes o JOIN tenants n USING (tenant_id) FOR UPDATE OF o;
+SELECT EXISTS (SELECT FROM tasks WHERE title = 'q' FOR UPDATE);
+SELECT * FROM (SELECT * FROM tenants WHERE plan = 'free') s FOR UPDATE;
+
+-- writes beside recursive and chained CTEs
+WITH RECURSIVE tree AS (SELECT tenant_id, task_id FROM tasks WHERE task_id = 7 UNION ALL SELECT t.tenant_id, t.task_id FROM tasks t JOIN tree ON t.tenant_id = tree.tenant_id AND t.parent_id = tree.task_id) DELETE FROM tasks t USING tree WHERE (t.tenant_id, t.task_id) = (tree.tenant_id, tree.task_id);
+WITH RECURSIVE s (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < 4), a AS (UPDATE tenants SET name = 'r' WHERE tenant_id IN (SELECT n FROM s) RETURNING 1) UPDATE users SET name = 'r' WHERE user_id IN (SELECT n FROM s);
+WITH a AS (SELECT tenant_id FROM tenants WHERE plan = 'free'), b AS (SELECT * FROM a WHERE tenant_id > 5) UPDATE users SET name = 'f' WHERE user_id IN (SELECT tenant_id FROM b) RETURNING *;
+WITH n AS (INSERT INTO tenants (tenant_id, name) VALUES (60, 'a') RETURNING *) INSERT INTO notes SELECT 600, tenant_id, name FROM n RETURNING *;
+WITH n AS (INSERT INTO tenants (tenant_id, name) VALUES (61, 'a') RETURNING tenant_id) INSERT INTO users VALUES ((SELECT tenant_id FROM n), 1, 'e') RETURNING *;
+WITH n AS (INSERT INTO tenants (tenant_id, name) VALUES (62, 'a') RETURNING tenant_id) INSERT INTO users SELECT tenant_id, 1, 'e' FROM n RETURNING *;
+WITH d AS (DELETE FROM tasks WHERE project_id = 4 RETURNING tenant_id), p AS (DELETE FROM projects WHERE project_id = 4 AND tenant_id IN (SELECT * FROM d) RETURNING 1) SELECT (SELECT count(*) FROM d), count(*) FROM p;
+WITH d AS (DELETE FROM payments WHERE payment_id < 50 RETURNING *) MERGE INTO usage_daily u USING (SELECT DISTINCT tenant_id FROM d WHERE tenant_id > 0) s ON u.tenant_id = s.tenant_id AND day = '2030-01-01' WHEN NOT MATCHED THEN INSERT VALUES (s.tenant_id, '2030-01-01');
+WITH u AS (UPDATE users SET name = NULL WHERE user_id = 7 RETURNING users, 'lit', NULL AS nothing) SELECT * FROM u;
+WITH u AS MATERIALIZED (UPDATE users SET name = 'q' WHERE user_id = 7 RETURNING xmax = 0 AS fresh, now() = now()) SELECT DISTINCT * FROM u;
+
+-- MERGE with constants, joins and keys of other types
+MERGE INTO tenants n USING (SELECT 70 AS id, 'm' AS name) s ON n.tenant_id = 70 WHEN NOT MATCHED THEN INSERT (tenant_id, name) VALUES (70, s.name);
+MERGE INTO tenants n USING (SELECT 1) s ON n.tenant_id = 71 WHEN NOT MATCHED THEN INSERT (tenant_id, name) VALUES (72, 'z');
+MERGE INTO tenants n USING plans p ON n.plan = p.plan WHEN MATCHED THEN UPDATE SET name = p.tier WHEN NOT MATCHED THEN INSERT (tenant_id, name, plan) VALUES (80 + p.tier, to_jsonb(p)::text, p.plan);
+MERGE INTO tenants n USING users u JOIN projects p USING (tenant_id) ON n.tenant_id = u.tenant_id AND u.user_id = 1 AND p.project_id = 1 WHEN MATCHED THEN UPDATE SET name = p.name;
+MERGE INTO tenants n USING generate_series(12, 17) g ON tenant_id = g WHEN MATCHED THEN DO NOTHING WHEN NOT MATCHED THEN INSERT (tenant_id, name) VALUES (g, 'g');
+MERGE INTO payments USING (VALUES (502.5), (100.0), (1e12)) v (id) ON payment_id = id WHEN MATCHED THEN DELETE WHEN NOT MATCHED AND id < 1000 THEN INSERT VALUES (id, 1, 1);
+MERGE INTO payments USING (VALUES (101.0), (1e30)) v (id) ON payment_id = id WHEN MATCHED THEN DELETE WHEN NOT MATCHED AND id < 10 THEN INSERT VALUES (id, 1, 1);
+SELECT * FROM tenants;
+
+-- new keys from subqueries, literals and fractions
+UPDATE users SET tenant_id = 13 WHERE (tenant_id, user_id) IN (SELECT tenant_id, user_id FROM users WHERE user_id = 9 ORDER BY 1 LIMIT 1) RETURNING *;
+UPDATE users SET tenant_id = (SELECT max(tenant_id) FROM projects), user_id = 40, email = 'q' WHERE tenant_id = 2 AND user_id = 1 RETURNING 1;
+UPDATE payments SET payment_id = payment_id + 0.6 + 3000 WHERE payment_id IN (300, 301) RETURNING *;
+UPDATE payments SET payment_id = '4000' WHERE payment_id = 302 RETURNING *;

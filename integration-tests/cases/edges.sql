@@ -222,3 +222,135 @@ SELECT (jsonb_each(settings)).* FROM tenants ORDER BY tenant_id, 1 LIMIT 3;
 SELECT tenant_id, key FROM tenants, jsonb_each(settings) ORDER BY 1, 2 LIMIT 3;
 SELECT pg_typeof(progress), pg_typeof(t), pg_typeof(email) FROM tasks t JOIN users u ON u.user_id = t.task_id LIMIT 1;
 SELECT count(*) FROM tasks TABLESAMPLE BERNOULLI (100) JOIN payments ON payment_id = task_id;
+
+-- DISTINCT aggregates side by side
+SELECT tenant_id, count(DISTINCT tenant_id), count(DISTINCT priority) FROM tasks GROUP BY 1;
+SELECT count(DISTINCT tenant_id) FILTER (WHERE priority = 1), count(DISTINCT priority) FROM tasks;
+SELECT count(DISTINCT priority), max(cost), avg(cost), count(*) FROM tasks;
+SELECT count(DISTINCT 1), sum(DISTINCT 2), count(DISTINCT 'a'::text) FROM tasks;
+SELECT state, count(DISTINCT unnest) FROM tasks, unnest(tags) GROUP BY 1;
+
+-- expressions over groups
+SELECT 5, count(*) FROM tasks WHERE false GROUP BY 1;
+SELECT count(*) FROM tasks GROUP BY priority + 1 HAVING priority + 1 > 3;
+SELECT t.priority + 1, count(*) FROM tasks t GROUP BY priority + 1;
+SELECT priority + 1 + 2, count(*) FROM tasks GROUP BY priority + 1;
+SELECT 2 * priority + 1, count(*) FROM tasks GROUP BY 2 * priority;
+SELECT -(priority), CASE WHEN priority > 2 THEN count(*) END FROM tasks GROUP BY priority;
+SELECT sum(cost)::int, round(avg(cost), 2), sum(cost) * 2 ^ 2, -count(*), count(*)::text || 'x', ARRAY[min(cost), max(cost)] FROM tasks;
+SELECT (max(tags))[1], (min(created_at) AT TIME ZONE 'UTC'), extract(year FROM max(created_at)) FROM tasks;
+SELECT count(*) total, state s FROM tasks GROUP BY s ORDER BY total, s;
+SELECT count(*) OVER (), state FROM tasks GROUP BY state;
+SELECT state, rank() OVER w FROM tasks GROUP BY state WINDOW w AS (ORDER BY sum(cost));
+SELECT sum(count(*)) FILTER (WHERE state > 'todo') OVER () FROM tasks GROUP BY state;
+SELECT name, count(*) FROM users GROUP BY name ORDER BY name COLLATE "sv-x-icu";
+SELECT name COLLATE "sv-x-icu" AS n, count(*) FROM users GROUP BY 1 ORDER BY 1;
+SELECT (name COLLATE "sv-x-icu") || (name COLLATE "sv-x-icu") < 'b', count(*) FROM users GROUP BY name COLLATE "sv-x-icu";
+
+-- grouped primary keys, rows and domains
+SELECT u.name, count(*) FROM users u JOIN tasks t ON t.tenant_id = u.tenant_id AND t.assignee_id = u.user_id GROUP BY u.tenant_id, u.user_id ORDER BY 2 DESC, u.tenant_id, u.user_id LIMIT 5;
+SELECT p.tier, count(*) FROM tenants n JOIN plans p USING (plan) GROUP BY p.plan;
+SELECT p, count(*) FROM tenants n JOIN plans p USING (plan) GROUP BY p.plan;
+SELECT n, count(*) FROM tenants n JOIN payments y USING (tenant_id) GROUP BY n.tenant_id;
+SELECT to_jsonb(n), n.*, count(*) FROM tenants n JOIN users u USING (tenant_id) GROUP BY n.tenant_id;
+SELECT n.settings::json ->> 'sso', count(*) FROM tenants n JOIN payments y USING (tenant_id) GROUP BY n.tenant_id;
+SELECT u, count(*) FROM users u WHERE user_id = 1 GROUP BY u;
+SELECT max(progress), pg_typeof(progress) FROM tasks GROUP BY progress ORDER BY progress LIMIT 1;
+SELECT pg_typeof(progress) FROM tasks ORDER BY progress LIMIT 1;
+SELECT ARRAY[progress], to_json(progress) FROM tasks GROUP BY progress ORDER BY progress LIMIT 2;
+SELECT array_agg(progress ORDER BY progress) FROM (SELECT DISTINCT progress FROM tasks) s;
+SELECT currency || '|', length(currency::bpchar), count(*) FROM payments GROUP BY currency;
+SELECT amount, count(*) FROM payments WHERE amount < -4 GROUP BY 1;
+SELECT sum(score), avg(score), sum(score::real) > 0, avg(score::real), max(score) FROM tasks;
+SELECT avg(estimate), sum(estimate), avg(estimate * 1.3), avg(estimate + interval '1 month') FROM tasks GROUP BY project_id;
+SELECT avg(cost / 7), avg(cost * 1e-25), avg(1e30 + cost), avg(task_id * 1000000000000) FROM tasks GROUP BY project_id;
+SELECT avg(progress), sum(progress) FROM tasks;
+
+-- DISTINCT and ORDER BY in their several spellings
+SELECT DISTINCT ON (priority) priority FROM tasks;
+SELECT DISTINCT ON (priority % 2) priority % 2 FROM tasks;
+SELECT DISTINCT ON (tenant_id) tenant_id, task_id FROM tasks ORDER BY tenant_id, cost DESC, task_id LIMIT 4;
+SELECT DISTINCT ON (1) state, task_id FROM tasks ORDER BY 1, cost DESC, task_id, tenant_id;
+SELECT DISTINCT priority + 1 FROM tasks t ORDER BY t.priority + 1;
+SELECT DISTINCT * FROM usage_daily;
+SELECT DISTINCT tenant_id, count(*) OVER (PARTITION BY tenant_id) FROM tasks ORDER BY 2, 1 LIMIT 3;
+SELECT tenant_id FROM tasks GROUP BY tenant_id ORDER BY count(*) DESC LIMIT 2;
+SELECT tenant_id AS "from", 1 "order", name IS DISTINCT FROM 'x' FROM tenants ORDER BY 1 LIMIT 2;
+SELECT substring(name FROM 2 FOR 3), trim(both 'a' FROM name) FROM tenants ORDER BY 1, 2 LIMIT 2;
+SELECT name FROM tenants n, ROWS FROM (generate_series(1, 2)) g ORDER BY g, name LIMIT 2;
+SELECT /* c */ name FROM /* FROM */ tenants ORDER BY /* x */ length(name) /* y */, 1 LIMIT 2 /* z */;
+SELECT U&"name" FROM U&"tenants" ORDER BY U&"tenant_id" LIMIT 1;
+
+-- aliases that rename or hide the key
+SELECT a, b FROM tenants AS x (a, b) WHERE a IN (1, 2) ORDER BY b;
+SELECT count(*) FROM tenants AS x (name, tenant_id) WHERE name = 3;
+SELECT count(*) FROM users AS x (user_id, tenant_id) WHERE tenant_id = 3;
+SELECT * FROM (tenants JOIN payments USING (tenant_id)) j WHERE j.payment_id = 3;
+SELECT j.tenant_id FROM tenants JOIN projects USING (tenant_id) AS j WHERE j.tenant_id = 3;
+
+-- key conditions that bound nothing
+SELECT count(*) FROM tenants n WHERE n.tenant_id = 1 AND EXISTS (SELECT FROM payments WHERE name = n.name AND tenant_id = 2);
+SELECT count(*) FROM tenants n WHERE EXISTS (SELECT FROM users u WHERE n.tenant_id = 2);
+SELECT count(*) FROM tenants n WHERE NOT EXISTS (SELECT FROM users u WHERE n.tenant_id = 2 AND u.tenant_id = n.tenant_id);
+SELECT count(*) FROM tenants n WHERE NOT (tenant_id IN (SELECT tenant_id FROM users WHERE tenant_id = 2));
+SELECT count(*) FROM tenants n WHERE tenant_id IN (SELECT tenant_id FROM users GROUP BY ROLLUP (tenant_id) HAVING count(*) > 5);
+SELECT count(*) FROM tenants n WHERE (tenant_id, 1) IN (SELECT n.tenant_id, user_id FROM users WHERE tenant_id = 2);
+SELECT count(*) FROM tenants n JOIN (SELECT tenant_id FROM users GROUP BY CUBE (tenant_id)) s USING (tenant_id);
+SELECT * FROM (SELECT tenant_id, count(*) FROM users WHERE tenant_id = 2 GROUP BY CUBE (tenant_id)) s LEFT JOIN tenants USING (tenant_id);
+SELECT n.tenant_id, s.* FROM tenants n, LATERAL (SELECT n.tenant_id AS k, count(*) FROM users) s WHERE k = 3;
+SELECT n.tenant_id, (SELECT sum(n.tenant_id)) FROM tenants n GROUP BY 1;
+SELECT (SELECT sum(n.tenant_id)) FROM tenants n;
+SELECT (SELECT sum(n.tenant_id) FROM plans LIMIT 1) FROM tenants n;
+SELECT count(*) FROM plans p, LATERAL (SELECT * FROM users WHERE user_id = p.tier) u;
+SELECT count(*) FROM plans p LEFT JOIN LATERAL (SELECT * FROM users WHERE user_id = p.tier) u ON true;
+SELECT count(*) FROM users u, LATERAL (SELECT * FROM plans WHERE tier = u.user_id LIMIT 1) p;
+SELECT count(*) FROM (SELECT tenant_id FROM users UNION SELECT tenant_id FROM tenants) s WHERE tenant_id = 13;
+SELECT tenant_id FROM users WHERE tenant_id = 1 UNION SELECT 5;
+SELECT tenant_id FROM users WHERE tenant_id IN (1, 2) AND user_id = 1 UNION ALL SELECT 5;
+VALUES ((SELECT count(*) FROM users)), (2);
+SELECT 1 WHERE EXISTS (SELECT FROM users);
+SELECT FROM users WHERE user_id = 1;
+SELECT FROM users WHERE user_id = 1 ORDER BY name LIMIT 3;
+SELECT count(*) FROM users HAVING false;
+SELECT 1 FROM users HAVING true;
+
+-- CTEs that are unused, nested or recursive
+WITH a AS (SELECT * FROM users) SELECT count(*), max(name) FROM a;
+WITH a AS (SELECT * FROM users), unused AS (SELECT 1 / 0 FROM payments) SELECT count(*) FROM a;
+WITH a AS (SELECT * FROM users) SELECT count(*) FROM plans WHERE tier IN (SELECT user_id FROM a);
+WITH a AS (SELECT * FROM users) SELECT n.tenant_id, (SELECT count(*) FROM a WHERE a.tenant_id = n.tenant_id) FROM tenants n;
+WITH a AS (SELECT * FROM users) SELECT n.tenant_id, (SELECT count(*) FROM a) FROM tenants n;
+WITH RECURSIVE r (n) AS (SELECT 1::bigint UNION ALL SELECT n + 1 FROM r JOIN tenants ON tenant_id = n) SELECT max(n) FROM r;
+WITH RECURSIVE r (n) AS (SELECT tenant_id FROM tenants WHERE tenant_id = 1 UNION ALL SELECT n + 1 FROM r WHERE n < 5) SELECT * FROM r JOIN tenants ON tenant_id = n;
+
+-- keys given by expressions
+SELECT count(*) FROM tasks WHERE tenant_id = 1 / (SELECT 1);
+SELECT count(*) FROM tasks WHERE tenant_id = 9223372036854775808 OR tenant_id = -1 OR tenant_id = - -2;
+SELECT count(*) FROM tasks WHERE tenant_id = current_setting('max_index_keys')::int - 30;
+SELECT count(*) FROM tasks WHERE tenant_id = ANY (ARRAY[1, 1 + 1]) OR tenant_id = ANY (string_to_array('3,4', ',')::int[]);
+SELECT count(*) FROM tasks WHERE ROW(tenant_id, task_id) = ROW(2, 3) OR (tenant_id, 1) <> (2, 1);
+SELECT count(*) FROM tasks WHERE tenant_id NOT IN (1, 2);
+SELECT count(*) FROM tasks WHERE tenant_id = ALL ('{}');
+SELECT count(*) FROM tasks WHERE NULLIF(tenant_id, 1) IS NULL OR tenant_id IS DISTINCT FROM 2;
+
+-- functions of the session, the catalogs and whole rows
+SELECT age(created_at) = age(current_date, created_at), created_at < 'now', created_at < 'today'::date FROM tenants;
+SELECT current_user, current_database(), current_schema, version() = version() FROM tenants LIMIT 1;
+SELECT 'tenants'::regclass, 'task_state'::regtype, enum_range(state), to_regclass('users') FROM tasks LIMIT 1;
+SELECT xmlagg(xmlelement(name a, tenant_id) ORDER BY tenant_id), json_object_agg(tenant_id, name ORDER BY name) FROM tenants;
+SELECT t.* FROM tenants, json_to_record(settings::json) t (sso bool) ORDER BY 1 LIMIT 2;
+SELECT x FROM tenants, xmltable('/a' PASSING '<a>1</a>' COLUMNS x int PATH '.') WHERE tenant_id < 3;
+SELECT c.relname, count(*) FROM pg_class c, tenants WHERE c.relname = 'tasks' GROUP BY 1;
+SELECT name(n) FROM tenants n WHERE tenant_id = 1;
+SELECT email(u) FROM users u JOIN payments ON payment_id = user_id WHERE u.tenant_id = 1;
+SELECT (u).email, (u.*).name FROM users u JOIN payments ON payment_id = user_id WHERE u.tenant_id = 1;
+SELECT ROW(u.*), ROW(u.*)::text, u::text, u = u FROM users u WHERE user_id = 1;
+SELECT count(*) FROM users a JOIN users b ON a = b;
+
+-- a domain that forbids NULL is padded by an outer join
+CREATE DOMAIN code AS text NOT NULL;
+CREATE TABLE badges (tenant_id bigint, code code);
+SELECT create_distributed_table('badges', 'tenant_id', colocate_with => 'tenants');
+INSERT INTO badges VALUES (1, 'gold'), (2, 'gold');
+SELECT code, pg_typeof(code), count(*) FROM tenants LEFT JOIN badges USING (tenant_id) GROUP BY code;
+SELECT tenant_id, code FROM tenants LEFT JOIN badges USING (tenant_id) ORDER BY 1 LIMIT 4;

@@ -217,3 +217,28 @@ async fn a_move_that_would_differ_from_an_update_is_refused() {
         connection.execute("ROLLBACK").await;
     }
 }
+
+#[tokio::test]
+async fn returning_keeps_the_order_of_the_inserted_rows() {
+    let cluster = cluster_with(
+        "CREATE TABLE items (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), position int);
+         SELECT create_distributed_table('items', 'id')",
+    )
+    .await;
+    let positions: Vec<_> = (1..=50).map(|position| position.to_string()).collect();
+    let values = positions.iter().map(|it| format!("(md5('{it}')::uuid, {it})")).collect::<Vec<_>>().join(", ");
+    let inserts = [
+        format!("INSERT INTO items VALUES {values} RETURNING position"),
+        format!("INSERT INTO items (position) VALUES ({}) RETURNING position", positions.join("), (")),
+        format!(
+            "INSERT INTO items (position) SELECT * FROM unnest('{{{}}}'::int[]) RETURNING position",
+            positions.join(",")
+        ),
+    ];
+    let mut connection = cluster.connect().await;
+    for insert in inserts {
+        for sql in [format!("WITH added AS ({insert}) SELECT * FROM added"), insert] {
+            assert_eq!(lines(&mut connection, &format!("BEGIN; {sql}; ROLLBACK")).await, positions, "{sql}");
+        }
+    }
+}

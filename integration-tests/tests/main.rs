@@ -5,6 +5,7 @@ mod crash;
 mod differential;
 mod dml;
 mod flights;
+mod generated;
 mod login;
 mod plans;
 mod schema;

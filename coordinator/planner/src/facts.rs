@@ -175,6 +175,8 @@ pub(crate) struct Function {
     pub returns_pseudo_type: bool,
     /// In `FROM` it gives exactly one column, which is named after it.
     pub scalar: bool,
+    /// The names of the columns that it gives in `FROM`, if its declaration has them.
+    pub columns: Option<Vec<String>>,
     pub volatile: bool,
     /// It is immutable or compiled, so it is taken to read no table.
     pub self_contained: bool,
@@ -185,9 +187,11 @@ pub(crate) struct Function {
     pub code: Code,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub(crate) struct Type {
     pub id: u32,
+    /// The names of its fields, if it is a composite type.
+    pub fields: Option<Vec<String>>,
     /// A cast to it may run a function that is not built in.
     pub opaque: bool,
 }

@@ -223,8 +223,6 @@ pub struct Input {
     /// The names under which the fragment sees the source's columns. The executor asks PostgreSQL for their types
     /// and collations, and refuses pseudo-types such as `record`.
     pub columns: Vec<String>,
-    /// The source reads plain columns of one table, so domains can be restored. Otherwise their base types stand in.
-    pub keeps_domains: bool,
     pub delivery: Delivery,
 }
 

@@ -19,6 +19,8 @@ use std::sync::Arc;
 /// An input goes to a scratch table once it has this much for one group, and then in batches of this size.
 const ARRAY_BYTES: usize = 1 << 20;
 const BATCH_BYTES: usize = 64 << 10;
+/// `RETURNING` is put back in the source's order, for which the coordinator must hold its rows, up to this many.
+const MAX_ORDERED_ROWS: usize = 100_000;
 
 /// An input as one group has it.
 pub struct Delivered {
@@ -51,6 +53,8 @@ struct Destinations<'a> {
     places: &'a [Place],
     /// Each shard, in order of hash, with its place and whether any row has come for it.
     shards: Vec<(Shard, usize, bool)>,
+    /// The place and the shard of each row that went by hash, unless there are too many.
+    arrivals: Vec<(usize, usize)>,
 }
 
 impl Delivered {
@@ -110,7 +114,14 @@ impl<'a> Destinations<'a> {
             .flat_map(|(index, place)| place.shards.iter().map(move |&shard| (shard, index, false)));
         let mut shards: Vec<_> = shards.collect();
         shards.sort_by_key(|(shard, ..)| shard.min_hash);
-        Destinations { places, shards }
+        Destinations { places, shards, arrivals: Vec::new() }
+    }
+
+    /// The position in their source of the rows that went by hash, as the places and their shards take them.
+    fn order(&self) -> Vec<usize> {
+        let mut order: Vec<_> = (0..self.arrivals.len()).filter(|_| self.arrivals.len() <= MAX_ORDERED_ROWS).collect();
+        order.sort_by_key(|&row| self.arrivals[row]);
+        order
     }
 
     /// `values` are one row's, without their number.
@@ -128,6 +139,9 @@ impl<'a> Destinations<'a> {
         let position = self.shards.partition_point(|(shard, ..)| shard.max_hash < hash);
         let (_, place, has_rows) = self.shards.get_mut(position).filter(|(shard, ..)| shard.min_hash <= hash)?;
         *has_rows = true;
+        if self.arrivals.len() <= MAX_ORDERED_ROWS {
+            self.arrivals.push((*place, position));
+        }
         put(&mut delivery.bins[*place]);
         Some(())
     }
@@ -151,12 +165,12 @@ impl Executor {
         self.route(&input.source, Command::Select, run).await
     }
 
-    /// Returns the inputs of each place. Where rows go by hash, the shards that get none leave `placed`.
+    /// Returns the inputs of each place, and the order for [`super::Rows`]. Where rows go by hash, the shards that get none leave `placed`.
     pub(super) async fn deliver(
         &mut self,
         placed: &mut Placed<'_>,
         run: &mut Execution<'_>,
-    ) -> SqlResult<Vec<Vec<Delivered>>> {
+    ) -> SqlResult<(Vec<Vec<Delivered>>, Vec<usize>)> {
         let column_types = std::mem::take(&mut run.column_types);
         let (mut deliveries, mut leaves, mut nested) = (Vec::new(), Vec::new(), Vec::new());
         for (index, input) in placed.inputs.iter().enumerate() {
@@ -190,6 +204,8 @@ impl Executor {
         run.column_types = column_types;
 
         let is_hashed = deliveries.iter().any(|delivery| delivery.layout.is_hashed);
+        let order =
+            if placed.access == (Access::Write { returning: true }) { destinations.order() } else { Vec::new() };
         let used: Vec<_> =
             destinations.shards.iter().filter(|(.., has_rows)| *has_rows).map(|(shard, ..)| shard.id).collect();
         let mut delivered: Vec<_> = placed.places.iter().map(|_| Vec::new()).collect();
@@ -209,7 +225,7 @@ impl Executor {
             let pairs = placed.places.drain(..).zip(delivered).filter(|(place, _)| !place.shards.is_empty());
             (placed.places, delivered) = pairs.unzip();
         }
-        Ok(delivered)
+        Ok((delivered, order))
     }
 
     /// Each group reads its part of all these inputs in one statement, so that they share a snapshot.

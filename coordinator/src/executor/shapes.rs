@@ -64,9 +64,13 @@ impl Shape {
 impl Layout {
     fn new(input: &Input, columns: Vec<Shape>) -> Self {
         let restore = |(index, (name, shape)): (usize, (&String, &Shape))| {
-            let cast = if input.keeps_domains { &shape.declared_type } else { &shape.base_type };
+            let mut value = format!("c{}::{}", index + 1, shape.declared_type);
+            if shape.declared_type != shape.base_type {
+                // An outer join gives NULLs even to a domain that forbids them.
+                value = format!("(SELECT {value} WHERE c{} IS NOT NULL)", index + 1);
+            }
             let collation = shape.collation.as_ref().map(|name| format!(" COLLATE {name}")).unwrap_or_default();
-            format!("c{}::{cast}{collation} AS {}", index + 1, howdah_common::quote::identifier(name))
+            format!("{value}{collation} AS {}", howdah_common::quote::identifier(name))
         };
         let restored: Vec<_> = input.columns.iter().zip(&columns).enumerate().map(restore).collect();
         Layout { restored: restored.join(", "), is_hashed: input.delivery == Delivery::ByHash, columns }

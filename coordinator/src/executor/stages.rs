@@ -1,7 +1,7 @@
 //! Runs the stages of a plan in turn, and keeps their rows for the steps that follow.
 
 use super::spool::Spool;
-use super::{Execution, Executor, Formats, Piece, Routed, Rows, Usage};
+use super::{Execution, Executor, Formats, Routed, Rows, Usage};
 use bytes::Bytes;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_planner::plan::{Command, Input, Stage, StageWork, Step};
@@ -66,9 +66,9 @@ impl Executor {
             }
         };
         let mut rows = self.start_step(routed, run, &formats, Usage::Run).await?;
-        while let Some(piece) = self.pull(&mut rows.flight).await? {
-            if let (Piece::Rows { rows, .. }, Some(_)) = (piece, stage.rows()) {
-                spool.push(&rows).await?;
+        while let Some((data, _)) = self.next_rows(&mut rows).await? {
+            if stage.rows().is_some() {
+                spool.push(&data).await?;
             }
         }
         run.kept.push((stage.number, spool));

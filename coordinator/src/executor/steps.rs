@@ -120,9 +120,9 @@ impl Executor {
         formats: &Formats,
         usage: Usage<'_>,
     ) -> SqlResult<Rows> {
-        let mut inputs = Vec::new();
+        let (mut inputs, mut order) = (Vec::new(), Vec::new());
         if !placed.inputs.is_empty() {
-            inputs = Box::pin(self.deliver(&mut placed, run)).await?;
+            (inputs, order) = Box::pin(self.deliver(&mut placed, run)).await?;
         }
         let cut = match placed.access {
             _ if placed.places.len() == 1 => Cut::None,
@@ -136,7 +136,9 @@ impl Executor {
             let inputs = inputs.get(index).map_or(&[][..], Vec::as_slice);
             works.push(fragment_work(&placed, place, inputs, run, formats, usage, cut)?);
         }
-        Ok(Rows::of(self.launch(works, cut).await?, run, formats))
+        let mut rows = Rows::of(self.launch(works, cut).await?, run, formats);
+        rows.order = order;
+        Ok(rows)
     }
 
     /// Each shard has a statement of its own, whose text recurs whenever it gets as many rows.
@@ -167,7 +169,7 @@ impl Executor {
             works.push(run.work(group, mask, Access::TopLevelWrite, statements));
         }
         let mut returned = Rows::of(self.launch(works, Cut::None).await?, run, formats);
-        if shards.len() > 1 && !run.column_types.is_empty() {
+        if shards.len() > 1 {
             returned.order = shards.iter().flat_map(|(_, positions)| positions).copied().collect();
         }
         Ok(returned)

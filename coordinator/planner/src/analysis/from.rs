@@ -147,6 +147,12 @@ impl<'a> Binder<'a> {
         });
         let columns = match first {
             _ if !function.coldeflist.is_empty() => Some(declared.collect()),
+            Some(NodeEnum::FuncCall(call))
+                if !function.is_rowsfrom
+                    && let Some(names) = self.named_columns(call) =>
+            {
+                Some(names.iter().map(String::as_str).collect())
+            }
             Some(NodeEnum::FuncCall(call)) if !function.is_rowsfrom => self.scalar_count(call).map(|count| {
                 let only_alias = function.alias.as_ref().filter(|_| count == 1);
                 vec![only_alias.map_or(name, |alias| &alias.aliasname); count]
@@ -157,6 +163,26 @@ impl<'a> Binder<'a> {
         let mut columns: Vec<_> = columns.unwrap_or_default();
         columns.extend((function.ordinality && !open).then_some("ordinality"));
         (name, &function.alias, (columns, open))
+    }
+
+    /// The columns of a call that its declaration or the type of its first argument names.
+    fn named_columns(&self, call: &FuncCall) -> Option<&'a [String]> {
+        let facts = self.query.context.facts;
+        let row_type = |is_array: bool| {
+            let NodeEnum::TypeCast(cast) = nodes(&call.args).next()? else { return None };
+            let name = cast.type_name.as_ref().filter(|name| name.array_bounds.is_empty() != is_array)?;
+            facts.types.get(&calls::type_name(name))?.fields.as_deref()
+        };
+        match calls::builtin(call, facts) {
+            Some(name) if name.starts_with("json") && name.contains("_populate_record") && !name.ends_with("valid") => {
+                row_type(false)
+            }
+            Some("unnest") => row_type(true).filter(|_| call.args.len() == 1),
+            _ => {
+                let mut overloads = calls::overloads(call, facts).map(|function| function.columns.as_deref());
+                overloads.next()?.filter(|&first| overloads.all(|other| other == Some(first)))
+            }
+        }
     }
 
     /// How many columns a call gives, if none of them can be a row that expands.

@@ -76,9 +76,14 @@ pub fn stored_hash(value: impl Into<Sql>, key: &Column) -> Sql {
     hash_as(value, &key.full_type)
 }
 
-/// The hash by which a value is compared with a key column's, or stored in it.
-pub fn compared_hash(value: impl Into<Sql>, key: &Column) -> Sql {
-    hash_as(value, if key.modifier < 0 { widest(key) } else { &key.full_type })
+/// The hash by which a column of any type is compared with a key column, or stored in it.
+pub fn compared_hash(column: &str, key: &Column) -> Sql {
+    if family(key.base_type) != oid::INT8 {
+        return stored_hash(column, key);
+    }
+    // A number that no key can equal may go to any shard.
+    let in_range = format!("CASE WHEN {column} BETWEEN {} AND {} THEN {column} END", i64::MIN, i64::MAX);
+    hash_as(in_range, widest(key))
 }
 
 /// The hash of the key of the row that a query calls `alias`.

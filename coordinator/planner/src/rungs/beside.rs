@@ -10,22 +10,25 @@ use crate::syntax::tree::nodes;
 use crate::{PlanError, refuse};
 use pg_query::NodeEnum;
 use pg_query::protobuf::LockWaitPolicy;
+use std::ops::Range;
 
 /// Turns the subqueries and tables that the driver's shards cannot evaluate into inputs.
 pub fn inputs<'p, 'q, 'a>(planner: &'p Planner<'q, 'a>, driver: &Driver) -> Result<Inputs<'p, 'q, 'a>, PlanError> {
     if planner.query.levels[TOP].traits.needs_home {
         return refuse_level(planner, TOP);
     }
-    inputs_below_top(planner, driver)
+    inputs_of(planner, driver, planner.query.inside(TOP))
 }
 
-/// The same for a caller that sees to the top level's own expressions.
-pub fn inputs_below_top<'p, 'q, 'a>(
+/// The same for some levels only. The caller sees to the top level's own expressions.
+pub fn inputs_of<'p, 'q, 'a>(
     planner: &'p Planner<'q, 'a>,
     driver: &Driver,
+    levels: Range<LevelId>,
 ) -> Result<Inputs<'p, 'q, 'a>, PlanError> {
     let query = planner.query;
     let is_foreign = |item| match query.table(item) {
+        _ if !levels.contains(&query.items[item].level) => false,
         Some(table) if table.placement == Placement::Reference => table.is_locked,
         Some(_) => query.as_sharded(item).is_none_or(|other| !driver.covers(other)),
         None => false,
@@ -37,7 +40,7 @@ pub fn inputs_below_top<'p, 'q, 'a>(
     (0..query.items.len()).filter(|&item| is_foreign(item)).for_each(|item| troubled[query.items[item].level] = true);
 
     let mut inputs = Inputs::new(planner);
-    for level in TOP + 1..query.levels.len() {
+    for level in levels.clone().filter(|&level| level != TOP) {
         let inside = query.inside(level);
         // A lock that an outer level takes would not follow a subquery that moves.
         let is_locked_from_outside =
@@ -48,7 +51,7 @@ pub fn inputs_below_top<'p, 'q, 'a>(
             inputs.add_subquery(level)?;
         }
     }
-    if let Some(level) = (0..misplaced.len()).find(|&level| misplaced[level] && !inputs.moved[level]) {
+    if let Some(level) = levels.clone().find(|&level| misplaced[level] && !inputs.moved[level]) {
         return refuse_level(planner, level);
     }
     for (item, table) in query.tables().filter(|&(item, _)| is_foreign(item)) {

@@ -11,7 +11,7 @@ use pg_query::NodeEnum;
 use pg_query::protobuf::{AExprKind, BoolExprType, NullTestType, Token};
 
 pub fn whole(source: Step, columns: Vec<String>) -> Input {
-    Input { source, columns, keeps_domains: false, delivery: Delivery::Whole }
+    Input { source, columns, delivery: Delivery::Whole }
 }
 
 /// `c1`, `c2` and so on.
@@ -99,7 +99,6 @@ pub fn scan(planner: &Planner, item: ItemId, table: Table) -> Result<Input, Plan
     let needed = || (0..own.columns.len()).filter(|&column| own.needed[column]);
     let mut columns: Vec<_> = needed().map(|column| own.columns[column].to_owned()).collect();
     let mut list: Vec<_> = needed().map(|column| identifier(&table.relation.columns[column].name)).collect();
-    let keeps_domains = !columns.is_empty();
     if columns.is_empty() {
         columns.push(format!("howdah_row_{item}"));
         list.push("true".to_owned());
@@ -111,7 +110,7 @@ pub fn scan(planner: &Planner, item: ItemId, table: Table) -> Result<Input, Plan
     };
     let from = relations::scan(query, table, name, edits);
     let sql = sql!["SELECT ", list.join(", "), " FROM ", from, filter(planner, item, table)];
-    Ok(Input { keeps_domains, ..whole(run(target, sql, Access::Read, Vec::new()), columns) })
+    Ok(whole(run(target, sql, Access::Read, Vec::new()), columns))
 }
 
 /// A `WHERE` of the conditions that can be applied to a table's rows as they are read. They stay in the statement too.

@@ -1,18 +1,19 @@
 //! `INSERT` into a distributed table: row by row, shard to shard, or from a source whose rows are sent by hash.
 
-use super::beside::refuse_level;
+use super::inputs::{Inputs, whole};
 use super::modify::refuse_key_change;
 use super::one_shard::{assigned_keys, keeps_hash};
-use super::{Planner, access, deferring_refusal, inputs, pushdown, run};
-use crate::analysis::{Placement, Sharded, Source, TOP};
+use super::{Planner, access, beside, deferring_refusal, pushdown, run};
+use crate::analysis::{Sharded, TOP};
 use crate::expand::defaults;
 use crate::expand::insert::{Insert, Row};
 use crate::locality::pins::{Pin, stored_hash};
-use crate::locality::{groups_by, keeps_apart};
+use crate::locality::{Driver, groups_by, keeps_apart};
 use crate::plan::{Access, Delivery, Fragment, Input, Part, Sql, Step, Target};
 use crate::syntax::splice::{Edits, sql};
 use crate::{PlanError, identifier, refuse};
 use pg_query::NodeEnum;
+use std::ops::Range;
 
 fn parts<'a>(planner: &Planner<'_, 'a>) -> Option<(Insert<'a>, Sharded<'a>)> {
     let query = planner.query;
@@ -25,8 +26,8 @@ fn keeps_key(planner: &Planner, target: Sharded) -> bool {
 }
 
 /// `ON CONFLICT` and `RETURNING`.
-fn tail(planner: &Planner, insert: &Insert) -> Sql {
-    let tail = planner.on_shards.render_clauses(insert.source.end..planner.query.statement.span().end);
+fn tail(planner: &Planner, insert: &Insert, edits: &Edits) -> Sql {
+    let tail = edits.render_clauses(insert.source.end..planner.query.statement.span().end);
     sql![if tail.0.is_empty() { "" } else { " " }, tail]
 }
 
@@ -54,13 +55,13 @@ pub fn by_rows(planner: &Planner) -> Result<Option<Step>, PlanError> {
         keys,
         head: sql![edits.render_clauses(0..insert.source.start), " VALUES "],
         rows: rows.iter().map(|row| edits.render(row.span.clone())).collect(),
-        tail: tail(planner, &insert),
+        tail: tail(planner, &insert, edits),
         otherwise: Box::new(otherwise),
     }))
 }
 
 /// The levels of `ON CONFLICT` and `RETURNING`, which follow the source's.
-fn tail_levels(planner: &Planner, insert: &Insert) -> impl Iterator<Item = usize> + Clone + use<> {
+fn tail_levels(planner: &Planner, insert: &Insert) -> Range<usize> {
     let levels = &planner.query.levels;
     insert.level.map_or(levels.len(), |source| levels[source].end)..levels.len()
 }
@@ -78,13 +79,13 @@ pub fn from_source(planner: &Planner) -> Result<Step, PlanError> {
     if !keeps_key(planner, target) {
         return refuse_key_change(target);
     }
-    check_tail(planner, &insert)?;
+    let mut inputs = tail_inputs(planner, &insert, target)?;
     insert.known_columns()?;
     let Some(position) = insert.position(target.key_column()) else {
         return refuse("an INSERT must give the shard key as a whole", "Assign the column, not a part of it.");
     };
-    if let Some(step) = shard_to_shard(planner, &insert, target, position) {
-        return Ok(step);
+    if let Some(shards) = shard_to_shard(planner, &insert, target, position) {
+        return Ok(inputs.into_step(shards));
     }
     let (text, kept) = source_text(planner, &insert)?;
     let columns: Vec<_> = kept.iter().map(|position| format!("c{}", position + 1)).collect();
@@ -94,43 +95,41 @@ pub fn from_source(planner: &Planner) -> Result<Step, PlanError> {
         sql!["SELECT ", &*list, ", ", hash.clone(), " FROM (", rows, ") AS source (", &*list, ")"]
     });
 
-    let edits = &planner.on_shards;
+    let edits = &inputs.edits;
     let listed = query.statement.tokens.items(insert.column_list.start);
     let name = |&position: &usize| match insert.known_columns().ok().and_then(|columns| columns[position]) {
         Some(column) => identifier(&column.name).into(),
         None => edits.render(listed[position].clone()),
     };
     let names = Sql::join(kept.iter().map(name), ", ");
-    let rows = sql!["SELECT ", &*list, " FROM ", Part::Input(0), " AS source"];
-    let sql = sql![edits.render(insert.head.clone()), " (", names, ") ", rows, tail(planner, &insert)];
-    let input = Input { delivery: Delivery::ByHash, ..inputs::whole(source, columns) };
-    Ok(run(Target::Shards { colocation: target.colocation, keys: None }, sql, access(query), vec![input]))
+    let rows = sql!["SELECT ", &*list, " FROM ", Part::Input(inputs.list.len()), " AS source"];
+    let sql = sql![edits.render(insert.head.clone()), " (", names, ") ", rows, tail(planner, &insert, edits)];
+    inputs.list.push(Input { delivery: Delivery::ByHash, ..whole(source, columns) });
+    Ok(run(Target::Shards { colocation: target.colocation, keys: None }, sql, access(query), inputs.list))
 }
 
-/// The tail runs on the shards, without the statement's `WITH`.
-fn check_tail(planner: &Planner, insert: &Insert) -> Result<(), PlanError> {
-    let query = planner.query;
-    let levels = tail_levels(planner, insert);
-    if let Some(level) = levels.clone().chain([TOP]).find(|&level| query.levels[level].traits.needs_home) {
-        return refuse_level(planner, level);
+/// The tail runs beside the inserted rows, without the statement's `WITH`.
+fn tail_inputs<'p, 'q, 'a>(
+    planner: &'p Planner<'q, 'a>,
+    insert: &Insert,
+    target: Sharded<'a>,
+) -> Result<Inputs<'p, 'q, 'a>, PlanError> {
+    let (query, levels) = (planner.query, tail_levels(planner, insert));
+    if query.levels[TOP].traits.needs_home {
+        return beside::refuse_level(planner, TOP);
     }
-    let mut items = query.items.iter().filter(|item| levels.clone().any(|level| level == item.level));
-    let is_elsewhere = |source| match source {
-        Source::Table(table) => table.placement != Placement::Reference || table.is_locked,
-        Source::Cte(cte) => query.ctes[cte].owner == TOP,
-        Source::Excluded(_) | Source::Subquery(_) | Source::Function => false,
-    };
-    if items.any(|item| is_elsewhere(item.source)) || has_volatile_tail(planner, insert) {
-        return refuse(
-            "subqueries in ON CONFLICT and RETURNING of an INSERT into many shards may read only reference tables",
-            "Insert into one shard key value at a time, and filter the subquery on it.",
-        );
+    let reads_with = levels.clone().any(|level| query.levels[level].cte_reach == TOP);
+    match Driver::of(query, &planner.flow, target, TOP).filter(|_| !reads_with) {
+        Some(driver) => beside::inputs_of(planner, &driver, levels),
+        None => refuse(
+            "subqueries in ON CONFLICT and RETURNING of an INSERT into many shards cannot read its WITH",
+            "Repeat the CTE's query inside the subquery.",
+        ),
     }
-    Ok(())
 }
 
 /// Each shard inserts from its own rows, if they keep their key.
-fn shard_to_shard(planner: &Planner, insert: &Insert, target: Sharded, position: usize) -> Option<Step> {
+fn shard_to_shard(planner: &Planner, insert: &Insert, target: Sharded, position: usize) -> Option<Target> {
     let (query, level) = (planner.query, insert.level?);
     let source = &query.levels[level];
     let key = source.outputs.get(position)?.var.filter(|&var| keeps_hash(query, var, target.key_column()));
@@ -138,8 +137,7 @@ fn shard_to_shard(planner: &Planner, insert: &Insert, target: Sharded, position:
     let drivers = pushdown::drivers(planner, level);
     let driver =
         drivers.iter().find(|it| key.is_some() && it.key == key && it.table.colocation == target.colocation)?;
-    is_divisible
-        .then(|| run(planner.flow.target(driver.table), planner.on_shards.render_all(), access(query), Vec::new()))
+    is_divisible.then(|| planner.flow.target(driver.table))
 }
 
 /// A query that gives the rows to insert, and the position among the inserted columns of each of its own.

@@ -189,7 +189,18 @@ impl<'a> Merge<'_, '_, 'a> {
         }
         let list: Vec<_> = needed.iter().map(|&column| identifier(item.columns[column])).collect();
         let (with, source) = (statement.slice(layout.with.clone()), statement.slice(layout.source.clone()));
-        Ok((self.planner.subplan(&format!("{with} SELECT {} FROM {source}", list.join(", ")))?, needed))
+        // A subquery on its own can be divided among its shards.
+        let query = self.planner.query;
+        let is_whole = layout.with.is_empty() && needed.len() == item.columns.len();
+        let body = query
+            .body(layout.item)
+            .filter(|_| is_whole)
+            .and_then(|level| statement.subquery(query.levels[level].node?));
+        let text = body.map_or_else(
+            || format!("{with} SELECT {} FROM {source}", list.join(", ")),
+            |span| statement.slice(span).into(),
+        );
+        Ok((self.planner.subplan(&text)?, needed))
     }
 
     fn source_alias(&self, layout: &Layout) -> String {
@@ -202,7 +213,7 @@ impl<'a> Merge<'_, '_, 'a> {
         let (source, needed) = self.source(layout)?;
         let list = inputs::numbered(needed.len()).join(", ");
         let position = needed.iter().take_while(|&&column| column != key.column).count();
-        let hash = compared_hash(format!("c{}", position + 1), self.target.key_column());
+        let hash = compared_hash(&format!("c{}", position + 1), self.target.key_column());
         let source = with_projection(source, &|rows| {
             sql!["SELECT ", &*list, ", ", hash.clone(), " FROM (", rows, ") AS source (", &*list, ")"]
         });

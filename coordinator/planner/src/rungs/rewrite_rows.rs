@@ -150,7 +150,7 @@ impl Rewrite<'_, '_, '_> {
 
     fn new_rows(&self, driver: &Driver) -> Result<Step, PlanError> {
         let (planner, clauses, alias) = (self.planner, &self.clauses, &*self.alias);
-        let inputs = beside::inputs_below_top(planner, driver)?;
+        let inputs = beside::inputs_of(planner, driver, planner.query.inside(TOP))?;
         let edits = &inputs.edits;
         let values: Vec<_> = self.columns.iter().map(|it| self.new_value(it, edits)).collect::<Result<_, _>>()?;
         let sql = sql![

@@ -209,6 +209,11 @@ BEGIN
         'view', CASE WHEN c.oid = ANY (views) THEN howdah.view_facts(c, reads, pg_get_viewdef(c.oid)) END);
 END $$;
 
+-- NULL unless the type is composite.
+CREATE FUNCTION howdah.field_names(type oid) RETURNS name[] LANGUAGE sql STABLE
+RETURN (SELECT array_agg(attname ORDER BY attnum) FROM pg_type t JOIN pg_attribute ON attrelid = typrelid
+        WHERE t.oid = type AND attnum > 0 AND NOT attisdropped);
+
 CREATE FUNCTION howdah.function_facts(p pg_proc, shadows boolean) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
     -- An aggregate is declared immutable whatever its parts are.
@@ -224,6 +229,10 @@ BEGIN
         'builtin', p.oid < 16384, 'kind', p.prokind, 'returns_set', p.proretset, 'volatile', p.provolatile = 'v',
         'min_arguments', p.pronargs - p.pronargdefaults, 'max_arguments', CASE WHEN p.provariadic = 0 THEN p.pronargs END,
         'scalar', p.proallargtypes IS NULL AND (SELECT typtype IN ('b', 'e', 'r', 'm') FROM pg_type WHERE oid = p.prorettype),
+        'columns', coalesce(howdah.field_names(p.prorettype), (
+            SELECT array_agg(name::name ORDER BY position)
+            FROM unnest(p.proargnames, p.proargmodes) WITH ORDINALITY argument (name, mode, position)
+            WHERE mode IN ('o', 'b', 't') HAVING count(*) > 1 AND bool_and(coalesce(name, '') <> ''))),
         'returns_pseudo_type', p.prorettype = ANY ('{record,record[],void,cstring}'::regtype[]),
         'self_contained', interpreted = '{}', 'shadows', shadows,
         'needs_home', CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
@@ -269,7 +278,8 @@ BEGIN
         'types', ARRAY(
             SELECT json_build_array(wanted, (
                 SELECT json_build_object(
-                    'id', t.oid::int8, 'opaque', howdah.code_facts(howdah.called_by_types(ARRAY[t.oid]), NULL) -> 'opaque')
+                    'id', t.oid::int8, 'fields', howdah.field_names(t.oid),
+                    'opaque', howdah.code_facts(howdah.called_by_types(ARRAY[t.oid]), NULL) -> 'opaque')
                 FROM pg_type t WHERE typname = (wanted ->> 'name')::name AND typnamespace = ANY (schemas)
                 ORDER BY array_position(schemas, typnamespace) LIMIT 1))
             FROM json_array_elements(request::json -> 'types') wanted, howdah.searched(wanted, path) schemas));

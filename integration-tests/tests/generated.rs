@@ -1,0 +1,229 @@
+//! Random statements over small tables of every kind, against one PostgreSQL. They aim at the planner's reasoning about
+//! which rows are in which shard, so most conditions compare keys, and keys repeat and may be NULL.
+//!
+//! `HOWDAH_SEEDS=n` tries more than the first few hundred.
+
+use howdah_integration_tests::Twins;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+
+const SEEDS: u64 = 600;
+
+const TABLES: &str = "
+    SET citus.shard_count = 3;
+    CREATE TABLE a (k int, v int); CREATE TABLE b (k bigint, v int); CREATE TABLE elsewhere (k int, v int);
+    CREATE TABLE copied (k int, v int); CREATE TABLE whole (k int, v int);
+    SELECT create_distributed_table('a', 'k'), create_distributed_table('b', 'k', colocate_with => 'a'),
+           create_distributed_table('elsewhere', 'k', shard_count => 2), create_reference_table('copied');
+    INSERT INTO a VALUES (1, 1), (1, 2), (2, 1), (3, NULL), (4, 3), (6, 2), (NULL, 1), (NULL, NULL);
+    INSERT INTO b VALUES (1, 2), (2, 2), (2, 3), (3, 1), (5, NULL), (6, 6), (NULL, 4);
+    INSERT INTO elsewhere VALUES (1, 3), (2, NULL), (4, 1), (5, 2), (NULL, 2);
+    INSERT INTO copied VALUES (1, 1), (2, 3), (3, 3), (7, 2), (NULL, 5);
+    INSERT INTO whole VALUES (1, 2), (4, 4), (8, NULL)";
+
+/// Every relation that it makes has the columns `k` and `v`.
+struct Generator {
+    random: StdRng,
+    aliases: usize,
+}
+
+impl Generator {
+    fn pick<'a>(&mut self, choices: &[&'a str]) -> &'a str {
+        choices.choose(&mut self.random).unwrap()
+    }
+
+    fn below(&mut self, bound: u32) -> u32 {
+        self.random.random_range(0..bound)
+    }
+
+    fn alias(&mut self) -> String {
+        self.aliases += 1;
+        format!("t{}", self.aliases)
+    }
+
+    fn column(&mut self, scope: &[String]) -> String {
+        format!("{}.{}", scope.choose(&mut self.random).unwrap().clone(), self.pick(&["k", "k", "k", "k", "v"]))
+    }
+
+    /// It tests a column of `own`, perhaps against one of `all`.
+    fn condition(&mut self, own: &[String], all: &[String], depth: u32) -> String {
+        let (column, constant) = (self.column(own), 1 + self.below(6));
+        match self.below(if depth == 0 { 8 } else { 15 }) {
+            0..=3 => format!("{column} = {}", self.column(all)),
+            4 | 5 => format!("{column} = {constant}"),
+            6 => format!("{column} IN ({constant}, {})", 1 + self.below(6)),
+            7 => format!("{column} {}", self.pick(&["IS NULL", "IS NOT NULL", "> 2", "IS DISTINCT FROM 1"])),
+            8..=10 => {
+                let operator = self.pick(&["AND", "AND", "OR"]);
+                format!("({} {operator} {})", self.condition(own, all, depth - 1), self.condition(own, all, depth - 1))
+            }
+            11 | 12 => format!("{} ({})", self.pick(&["EXISTS", "NOT EXISTS"]), self.select(all, depth - 1)),
+            _ => {
+                let (test, outer) = (self.pick(&["IN", "IN", "NOT IN"]), if self.below(3) == 0 { all } else { &[] });
+                format!("{column} {test} (SELECT k FROM ({}) s)", self.select(outer, depth - 1))
+            }
+        }
+    }
+
+    /// An item of `FROM`, and the aliases in it. It may refer to `lateral`.
+    fn item(&mut self, lateral: &[String], depth: u32) -> (String, Vec<String>) {
+        let alias = self.alias();
+        let text = match self.below(if depth == 0 { 4 } else { 7 }) {
+            0..=3 => {
+                self.pick(&["a", "a", "a", "a", "b", "b", "b", "b", "copied", "copied", "elsewhere", "whole"]).into()
+            }
+            4 => {
+                let (join, aliases) = self.join(depth - 1);
+                return (format!("({join})"), aliases);
+            }
+            5 => format!("LATERAL ({})", self.select(lateral, depth - 1)),
+            _ => format!("({})", self.select(&[], depth - 1)),
+        };
+        (format!("{text} {alias}"), vec![alias])
+    }
+
+    fn join(&mut self, depth: u32) -> (String, Vec<String>) {
+        let (left, before) = self.item(&[], depth);
+        let kind = self.pick(&["", "", "LEFT", "LEFT", "RIGHT", "FULL"]);
+        let (right, after) = self.item(if ["", "LEFT"].contains(&kind) { &before } else { &[] }, depth);
+        let mut on = format!("{} = {}", self.column(&before), self.column(&after));
+        let all = [before, after].concat();
+        if kind != "FULL" && self.below(3) == 0 {
+            on += &format!(" AND {}", self.condition(&all, &all, 0));
+        }
+        (format!("{left} {kind} JOIN {right} ON {on}"), all)
+    }
+
+    fn select(&mut self, outer: &[String], depth: u32) -> String {
+        let (from, own) = if self.below(2) == 0 { self.join(depth) } else { self.item(&[], depth) };
+        let mut conditions = vec!["true".to_owned()];
+        if !outer.is_empty() {
+            conditions.push(format!("{} = {}", self.column(&own), self.column(outer)));
+        }
+        if self.below(2) == 0 {
+            conditions.push(self.condition(&own, &[&own, outer].concat(), depth));
+        }
+        let (k, v, rows) =
+            (self.column(&own), self.column(&own), format!("FROM {from} WHERE {}", conditions.join(" AND ")));
+        let aggregate = self.pick(&["count(", "count(DISTINCT ", "sum(", "max("]);
+        let select = match self.below(14) {
+            0 | 1 => format!("SELECT {k} AS k, {aggregate}{v})::int AS v {rows} GROUP BY 1"),
+            2 => format!("SELECT min({k}) AS k, {aggregate}{v})::int AS v {rows}"),
+            3 => format!("SELECT {k} AS k, count(*)::int AS v {rows} GROUP BY ROLLUP ({k})"),
+            4 => format!("SELECT DISTINCT {k} AS k, {v} AS v {rows}"),
+            5 => format!("SELECT DISTINCT ON (1) {k} AS k, {v} AS v {rows} ORDER BY 1, 2"),
+            6 => format!("SELECT {k} AS k, count(*) OVER (PARTITION BY {v})::int AS v {rows}"),
+            7 if depth > 0 => {
+                let inner = self.select(&own, depth - 1);
+                format!("SELECT {k} AS k, (SELECT count(*)::int FROM ({inner}) s) AS v {rows}")
+            }
+            _ => format!("SELECT {k} AS k, {v} AS v {rows}"),
+        };
+        match self.below(12) {
+            0 | 1 if !select.contains("DISTINCT ON (1)") => {
+                format!("{select} ORDER BY 1, 2 LIMIT 3 OFFSET {}", self.below(2))
+            }
+            2 if depth > 0 => {
+                format!(
+                    "({select}) {} ({})",
+                    self.pick(&["UNION", "UNION ALL", "EXCEPT"]),
+                    self.select(outer, depth - 1)
+                )
+            }
+            _ => select,
+        }
+    }
+
+    /// What it stores does not depend on which of several matches comes first.
+    fn write(&mut self, returning: bool) -> String {
+        let (table, alias) = (self.pick(&["a", "a", "b", "elsewhere", "whole"]), self.alias());
+        let mut scope = vec![alias.clone()];
+        let mut joined = None;
+        if self.below(2) == 0 {
+            let (item, aliases) = self.item(&[], 1);
+            joined = Some((item, format!("{} = {} AND ", self.column(&scope), self.column(&aliases))));
+            scope.extend(aliases);
+        }
+        let condition = self.condition(&scope, &scope, 1);
+        let rest = |keyword| match &joined {
+            Some((item, on)) => format!("{keyword} {item} WHERE {on}{condition}"),
+            None => format!("WHERE {condition}"),
+        };
+        let write = match self.below(5) {
+            0 => format!("DELETE FROM {table} {alias} {}", rest("USING")),
+            1 => format!("UPDATE {table} {alias} SET v = {alias}.v + 10 {}", rest("FROM")),
+            2 => format!(
+                "UPDATE {table} {alias} SET k = {} {}",
+                self.pick(&["2", "NULL", &format!("{alias}.v")]),
+                rest("FROM")
+            ),
+            _ => format!("INSERT INTO {table} AS {alias} {}", self.select(&[], 1)),
+        };
+        if returning { format!("{write} RETURNING {alias}.k, {alias}.v") } else { write }
+    }
+
+    fn merge(&mut self) -> String {
+        let (table, on) =
+            (self.pick(&["a", "b"]), self.pick(&["t.k = s.k", "t.k = s.k", "t.v = s.k", "t.k = s.v AND t.k = 2"]));
+        let matched = self.pick(&["UPDATE SET v = s.v", "DELETE", "DO NOTHING"]);
+        let unmatched =
+            self.pick(&["INSERT VALUES (s.k, s.v)", "INSERT VALUES (s.v, s.k)", "INSERT (v) VALUES (9)", "DO NOTHING"]);
+        let source = self.select(&[], 1);
+        format!(
+            "MERGE INTO {table} t USING (SELECT k, max(v) AS v FROM ({source}) s GROUP BY k) s ON {on}
+             WHEN MATCHED THEN {matched} WHEN NOT MATCHED THEN {unmatched}"
+        )
+    }
+
+    fn statement(&mut self) -> String {
+        match self.below(10) {
+            0..=4 => self.select(&[], 2),
+            5 | 6 => {
+                let returning = self.below(2) == 0;
+                self.write(returning)
+            }
+            7 => self.merge(),
+            8 => format!(
+                "WITH w AS ({}) SELECT * FROM w FULL JOIN ({}) s USING (k)",
+                self.write(true),
+                self.select(&[], 1)
+            ),
+            _ => format!(
+                "WITH w AS ({}) SELECT x.k, y.v FROM w x JOIN {} y USING (k)",
+                self.select(&[], 1),
+                self.pick(&["w", "a"])
+            ),
+        }
+    }
+}
+
+fn contents() -> String {
+    let tables = ["a", "b", "elsewhere", "whole"].map(|table| format!("SELECT '{table}', * FROM {table}"));
+    tables.join(" UNION ALL ")
+}
+
+#[tokio::test]
+async fn random_statements_get_postgres_answers() {
+    let seeds = std::env::var("HOWDAH_SEEDS").map_or(SEEDS, |count| count.parse().unwrap());
+    let twins = Twins::start().await;
+    let mut both = twins.connect().await;
+    both.execute(TABLES).await;
+    let (mut answered, mut failures) = (0, Vec::new());
+    for seed in 0..seeds {
+        let sql = Generator { random: StdRng::seed_from_u64(seed), aliases: 0 }.statement();
+        both.execute("BEGIN").await;
+        let outcome = match both.compare(&sql).await {
+            Ok(answer) if answer.error.is_none() && !sql.starts_with("SELECT") => both.compare(&contents()).await,
+            outcome => outcome,
+        };
+        match outcome {
+            Ok(answer) => answered += u64::from(answer.error.is_none()),
+            Err(difference) if difference.refused && !sql.starts_with("SELECT") => {}
+            Err(difference) => failures.push(format!("== seed {seed}\n{sql}\n{}", difference.explanation)),
+        }
+        both.execute("ROLLBACK").await;
+    }
+    assert!(failures.is_empty(), "{} of {seeds} statements differ\n\n{}\n", failures.len(), failures.join("\n\n"));
+    assert!(answered * 100 >= seeds * 95, "only {answered} of {seeds} statements had an answer");
+}
