@@ -11,8 +11,8 @@ use howdah_common::catalog::Catalog;
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::{CoordinatorId, DatabaseId, GroupId, TransactionId};
 use howdah_common::tls::NodeIdentity;
-use howdah_proto::sessions::CancelRequest;
 use howdah_proto::sessions::sessions_client::SessionsClient;
+use howdah_proto::sessions::{CancelRequest, ListRequest, Session};
 use howdah_proto::tasks::worker_client::WorkerClient;
 use howdah_proto::tasks::{Empty, Name, RoleReply};
 use parking_lot::Mutex;
@@ -59,7 +59,11 @@ impl Coordinator {
         let id = CoordinatorId(config.id);
         let others = config.peers.iter().filter(|(peer, _)| *peer != id);
         let peers = others.map(|(peer, address)| {
-            Ok((*peer, SessionsClient::new(identity.endpoint(address)?.timeout(PROMPT_ANSWER).connect_lazy())))
+            Ok((
+                *peer,
+                SessionsClient::new(identity.endpoint(address)?.timeout(PROMPT_ANSWER).connect_lazy())
+                    .max_decoding_message_size(usize::MAX),
+            ))
         });
         let registry = Arc::new(Registry::new(id));
         Ok(Coordinator {
@@ -129,6 +133,13 @@ impl Coordinator {
             Some(peer) => drop(peer.clone().cancel(CancelRequest { session, secret }).await),
             None => self.registry.cancel(session, secret),
         }
+    }
+
+    /// Those of every coordinator that answers.
+    pub async fn all_sessions(&self) -> Vec<Session> {
+        let ask = |mut peer: SessionsClient<Channel>| async move { peer.list(ListRequest {}).await };
+        let replies = join_all(self.peers.values().cloned().map(ask)).await.into_iter().flatten();
+        replies.flat_map(|reply| reply.into_inner().sessions).chain(self.registry.describe()).collect()
     }
 
     pub fn sessions_in(&self, database: DatabaseId) -> usize {

@@ -1,5 +1,6 @@
 //! The coordinator daemon: it plans clients' statements, sends their tasks to the workers and commits them.
 
+mod activity;
 mod config;
 mod coordinator;
 mod copy;
@@ -49,7 +50,7 @@ async fn serve(config: &Config, raft: &Handle) -> anyhow::Result<()> {
     let catalog = raft.spawn(CatalogNode::start(catalog)).await??;
     let coordinator = Arc::new(Coordinator::new(config, identity, catalog.clone())?);
     let daemons = raft.spawn(serve_daemons(coordinator.clone(), config.listen));
-    tokio::spawn(transaction::end_deadlocks(coordinator.clone()));
+    tokio::spawn(transaction::watch_waits(coordinator.clone()));
     tokio::spawn(schema_view::settle_abandoned_changes(coordinator.clone()));
     tracing::info!(id = config.id, clients = %config.sql_listen, daemons = %config.listen, "listening");
     let outcome = tokio::select! {

@@ -1,8 +1,9 @@
 //! The sessions of this coordinator, as other tasks reach them.
 
+use crate::coordinator::now;
 use howdah_common::ids::{CoordinatorId, DatabaseId, TransactionId};
 use howdah_proto::sessions::sessions_server::{Sessions, SessionsServer};
-use howdah_proto::sessions::{CancelRequest, Cancelled};
+use howdah_proto::sessions::{CancelRequest, Cancelled, ListRequest, Session, SessionList};
 use howdah_proto::tasks::Event;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -12,6 +13,8 @@ use tonic::{Request, Response, Status};
 
 /// A session's number is its process id to the client. The bits above these name its coordinator.
 const SERIAL_BITS: u32 = 24;
+/// How much of a statement others can see, as in PostgreSQL.
+const SHOWN_QUERY: usize = 1023;
 
 pub enum Inbound {
     Event(Event),
@@ -23,6 +26,7 @@ pub enum Inbound {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Interrupt {
     Cancel,
+    Timeout,
     Deadlock(TransactionId),
 }
 
@@ -34,12 +38,56 @@ pub struct Handle {
     inbox: UnboundedSender<Inbound>,
 }
 
-#[derive(Clone, Default)]
+/// Times are in microseconds since 1970.
+#[derive(Default)]
 pub struct Activity {
     pub database: DatabaseId,
+    pub role: String,
+    pub application: String,
     pub transaction: TransactionId,
-    /// When the running statement began, in microseconds since 1970.
-    pub busy_since: Option<u64>,
+    pub state: State,
+    pub statement_start: Option<u64>,
+    connected: u64,
+    query: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum State {
+    #[default]
+    Idle,
+    Active,
+    InTransaction,
+    Failed,
+}
+
+impl Activity {
+    pub fn is_busy_since(&self, time: u64) -> bool {
+        self.state == State::Active && self.statement_start < Some(time)
+    }
+
+    pub fn set_query(&mut self, text: &str) {
+        text[..text.floor_char_boundary(SHOWN_QUERY)].clone_into(&mut self.query);
+    }
+
+    fn describe(&self, number: u32) -> Session {
+        let state = match self.state {
+            State::Idle => "idle",
+            State::Active => "active",
+            State::InTransaction => "idle in transaction",
+            State::Failed => "idle in transaction (aborted)",
+        };
+        Session {
+            number,
+            database: self.database.0,
+            role: self.role.clone(),
+            application: self.application.clone(),
+            connected: self.connected,
+            transaction_start: (self.state != State::Idle).then_some(self.transaction.started),
+            query_start: self.statement_start,
+            state: state.into(),
+            query: self.query.clone(),
+        }
+    }
 }
 
 pub struct Registry {
@@ -77,7 +125,8 @@ impl Registry {
             }
         };
         let (inbox, receiver) = unbounded_channel();
-        let handle = Arc::new(Handle { number, secret: rand::random(), activity: Mutex::default(), inbox });
+        let activity = Mutex::new(Activity { connected: now(), ..Activity::default() });
+        let handle = Arc::new(Handle { number, secret: rand::random(), activity, inbox });
         table.sessions.insert(number, handle.clone());
         (handle, receiver)
     }
@@ -88,6 +137,10 @@ impl Registry {
 
     pub fn sessions(&self) -> Vec<Arc<Handle>> {
         self.table.lock().sessions.values().cloned().collect()
+    }
+
+    pub fn describe(&self) -> Vec<Session> {
+        self.sessions().iter().map(|session| session.activity.lock().describe(session.number)).collect()
     }
 
     pub fn deliver(&self, session: u32, inbound: Inbound) {
@@ -112,5 +165,9 @@ impl Sessions for Registry {
     async fn cancel(&self, request: Request<CancelRequest>) -> Result<Response<Cancelled>, Status> {
         Registry::cancel(self, request.get_ref().session, request.get_ref().secret);
         Ok(Response::new(Cancelled {}))
+    }
+
+    async fn list(&self, _: Request<ListRequest>) -> Result<Response<SessionList>, Status> {
+        Ok(Response::new(SessionList { sessions: self.describe() }))
     }
 }

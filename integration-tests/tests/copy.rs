@@ -83,7 +83,8 @@ async fn options_and_files_as_people_save_them() {
     t.loads("words", "(FORMAT csv, ENCODING 'windows-1252', NULL '—')", b"\x80,caf\xe9,\x97\r\nx,\x97,y\r\n").await;
     t.loads("words", "(ENCODING 'SJIS')", b"\x95\x5c\t\x83\x5c\xb1\t\x95\x5c\nx\ty\tz\n").await;
     t.loads("words (a)", "", "no key\n").await;
-    t.loads("numbers", "CSV WHERE numbers.key % 2 = 0 /* even */ AND n IS NULL", lines(1..40, |n| format!(" {n} ,,"))).await;
+    t.loads("numbers", "CSV WHERE numbers.key % 2 = 0 /* even */ AND n IS NULL", lines(1..40, |n| format!(" {n} ,,")))
+        .await;
 
     t.fails("numbers", "CSV", "\u{feff}1,1,marked\n").await;
     t.fails("numbers", "CSV", "key,n,note\n1,1,a\n").await;
@@ -92,7 +93,9 @@ async fn options_and_files_as_people_save_them() {
     t.fails("words", "(ENCODING 'WIN1252')", b"a\tb\tc\nd\t\x81\tf\n").await;
     t.fails("words", "(FORMAT csv, HEADER MATCH)", "\u{feff}a,key,b\n").await;
     t.fails("words", "(HEADER 'match')", "").await;
-    for options in ["(FORMAT xml)", "(QUOTE '\"')", "(HEADER, HEADER)", "(nonsense)", "(FREEZE)", "(ENCODING 'x')", "WHERE z"] {
+    for options in
+        ["(FORMAT xml)", "(QUOTE '\"')", "(HEADER, HEADER)", "(nonsense)", "(FREEZE)", "(ENCODING 'x')", "WHERE z"]
+    {
         t.fails("words", options, "").await;
     }
     t.fails("words (a)", "(FORMAT csv, FORCE_NULL (key))", "").await;
@@ -100,7 +103,8 @@ async fn options_and_files_as_people_save_them() {
     t.both.execute("BEGIN; TRUNCATE numbers").await;
     t.loads("numbers", "(FREEZE)", lines(1..40, |n| format!("{n}\t0\tfrozen"))).await;
     t.both.execute("COMMIT; CREATE ROLE clerk LOGIN PASSWORD 'x'; GRANT SELECT, INSERT (key) ON words TO clerk").await;
-    let [howdah, oracle] = [t.twins.cluster.url(), t.twins.oracle.url()].map(|url| howdah_integration_tests::url_as(url, "clerk", "x"));
+    let [howdah, oracle] =
+        [t.twins.cluster.url(), t.twins.oracle.url()].map(|url| howdah_integration_tests::url_as(url, "clerk", "x"));
     t.both = Comparison::open(&howdah, &oracle, t.both.protocol).await;
     t.fails("words", "", "a\tb\tc\n").await;
     t.loads("words (key)", "", "allowed\n").await;
@@ -115,7 +119,8 @@ async fn defaults_and_keys_that_only_postgresql_can_hash() {
     t.loads("drawn (note)", "CSV", lines(0..50, |n| format!("note {n}"))).await;
     t.loads("drawn", "CSV", "1000,given\n").await;
     t.both.assert_same("SELECT currval('tags'); DELETE FROM filled").await;
-    for file in ["1,a\n2\n".into(), "1,a\n2,b,c\n".into(), format!("1,a\n2,\"{}", "é".repeat(80)), "1,a\nx,b\n".into()] {
+    for file in ["1,a\n2\n".into(), "1,a\n2,b,c\n".into(), format!("1,a\n2,\"{}", "é".repeat(80)), "1,a\nx,b\n".into()]
+    {
         t.fails("filled (key, note)", "CSV", file).await;
     }
 
@@ -129,7 +134,9 @@ async fn defaults_and_keys_that_only_postgresql_can_hash() {
         ("uuid", "{a0eebc999c0b4ef8bb6d6bb9bd380a11}\n", "a0"),
     ];
     for (key_type, good, bad) in keys {
-        t.both.execute(&format!("CREATE TABLE keyed (key {key_type}); SELECT create_distributed_table('keyed', 'key')")).await;
+        t.both
+            .execute(&format!("CREATE TABLE keyed (key {key_type}); SELECT create_distributed_table('keyed', 'key')"))
+            .await;
         t.loads("keyed", "", good).await;
         t.fails("keyed", "", format!("{good}{good}{bad}\n{good}{bad}x\n")).await;
         if key_type.starts_with("numeric") {
@@ -173,7 +180,8 @@ async fn a_large_file_fails_on_its_first_bad_line_and_loads_nothing() {
 #[tokio::test]
 async fn binary_files_whole_and_damaged() {
     let mut t = Loads::start().await;
-    let file = binary(&[&[None, Some("é".as_bytes()), Some(b"")], &[Some(b"a"), None, None], &[None, Some(b"k"), None]]);
+    let file =
+        binary(&[&[None, Some("é".as_bytes()), Some(b"")], &[Some(b"a"), None, None], &[None, Some(b"k"), None]]);
     t.loads("words", "(FORMAT binary)", &file).await;
     t.fails("words", "BINARY", [&file[..], b"more"].concat()).await;
     for place in 0..file.len() {
@@ -188,7 +196,8 @@ async fn binary_files_whole_and_damaged() {
 #[tokio::test]
 async fn seeded_noise() {
     let mut t = Loads::start().await;
-    let dialects = [("", "\t"), ("CSV", ","), ("CSV HEADER ESCAPE '\\'", ","), ("(HEADER, NULL 'x', DELIMITER ',')", ",")];
+    let dialects =
+        [("", "\t"), ("CSV", ","), ("CSV HEADER ESCAPE '\\'", ","), ("(HEADER, NULL 'x', DELIMITER ',')", ",")];
     let noise = ["\n", "\r", "\r\n", "\\", "\\.", "\\N", "\"", "\"\"", "\"a\nb\"", "\"\r\n\"", ",", "\t", "\\1", "é"];
     for (seed, (options, delimiter)) in (0..400).zip(dialects.iter().cycle()) {
         let random = &mut StdRng::seed_from_u64(seed);

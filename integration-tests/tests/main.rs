@@ -1,15 +1,18 @@
 //! All tests over real processes. They are one binary, because each binary takes long to link.
 
 mod coordinators;
+mod copy;
 mod crash;
 mod differential;
 mod dml;
 mod flights;
 mod generated;
+mod locks;
 mod login;
 mod plans;
 mod schema;
 mod sdk;
+mod sessions;
 mod supervisor;
 mod up;
 mod wire;

@@ -55,7 +55,10 @@ impl worker_server::Worker for Service {
         let query = "SELECT coalesce(leader_pid, pid), unnest(pg_blocking_pids(pid)) \
             FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
         let owner = |row: &Row, column| self.0.pool.owner_of(row.get(column));
-        let wait = |row| Some(Wait { waiter: Some(owner(row, 0)?), holder: Some(owner(row, 1)?) });
+        let wait = |row| {
+            let (waiter, holder) = (owner(row, 0)?, owner(row, 1)?);
+            Some(Wait { waiter: waiter.session, transaction: waiter.transaction, holder: holder.session })
+        };
         Ok(Response::new(Waits { waits: self.query(query, &[]).await?.iter().filter_map(wait).collect() }))
     }
 
@@ -65,8 +68,8 @@ impl worker_server::Worker for Service {
     }
 
     async fn get_role(&self, request: Request<Name>) -> Result<Response<RoleReply>, Status> {
-        let query = "SELECT CASE WHEN rolvaliduntil IS NULL OR rolvaliduntil > now() THEN rolpassword END, rolsuper \
-            FROM pg_authid WHERE rolname = $1::name";
+        let query = "SELECT CASE WHEN rolvaliduntil IS NULL OR rolvaliduntil > now() THEN rolpassword END, \
+            rolsuper AND rolcanlogin FROM pg_authid WHERE rolname = $1::name";
         let rows = self.query(query, &[(&request.get_ref().name, Type::TEXT)]).await?;
         let role = rows.first().map(|row| RoleReply { exists: true, verifier: row.get(0), is_superuser: row.get(1) });
         Ok(Response::new(role.unwrap_or_default()))

@@ -18,8 +18,17 @@ pub fn is_catalog(relation: &Relation) -> bool {
 
 /// Whether its rows come from the cluster's catalog.
 pub fn is_metadata(relation: &Relation) -> bool {
-    let is_view_of_it = relation.view.as_ref().is_some_and(|view| view.definition.contains("citus_"));
-    is_catalog(relation) && relation.name.starts_with("citus_") || is_view_of_it
+    reads_any(relation, ["citus_tables", "citus_shards"])
+}
+
+/// Whether its rows come from the coordinators' sessions.
+pub fn is_activity(relation: &Relation) -> bool {
+    reads_any(relation, ["citus_stat_activity", "citus_lock_waits"])
+}
+
+fn reads_any(relation: &Relation, views: [&str; 2]) -> bool {
+    let is_view_of = |name| relation.view.as_ref().is_some_and(|view| view.definition.contains(name));
+    views.into_iter().any(|name| is_catalog(relation) && relation.name == name || is_view_of(name))
 }
 
 /// Refuses the views that would show a pooled connection's state as the client's.
@@ -33,7 +42,7 @@ pub fn check(relation: &Relation) -> Result<(), PlanError> {
 
 /// The condition that a catalog's visible rows pass. None if it has nothing to hide.
 pub fn filter(relation: &Relation) -> Option<String> {
-    if !is_catalog(relation) || is_metadata(relation) {
+    if !is_catalog(relation) || is_metadata(relation) || is_activity(relation) {
         return None;
     }
     let schemas = format!("SELECT n.oid FROM pg_catalog.pg_namespace n WHERE n.nspname {INTERNAL_SCHEMA}");

@@ -86,7 +86,7 @@ fn plan_text(statement: &Statement, context: &Context, is_derived: bool) -> Resu
         let query = analysis::analyse(&current, Context { parameter_types, ..*context })?;
         let Some(expanded) = expand::step(&query, &supplies, &mut types)? else {
             let step = rungs::plan(&query, &supplies, is_derived)?;
-            let is_hidden = rewrite::hides_rows(&query) || query.effects.reads_metadata;
+            let is_hidden = rewrite::hides_rows(&query) || query.effects.reads_metadata || query.effects.reads_activity;
             let is_plain = query.sharded().next().is_none() && query.effects.reference_targets.is_empty() && !is_hidden;
             let mut effects = query.effects;
             effects.locks_rows |= supplies.has_stages();
@@ -152,7 +152,7 @@ fn refuse<T>(what: impl Into<String>, hint: impl Into<String>) -> Result<T, Plan
 fn identifier(name: &str) -> String {
     let is_simple = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
     let is_bare = is_simple
-        && pg_query::scan_tokens(name)
+        && syntax::tokens::scan(name)
             .is_ok_and(|tokens| matches!(tokens[..], [only] if only.token() == pg_query::protobuf::Token::Ident));
     if is_bare { name.to_owned() } else { howdah_common::quote::identifier(name) }
 }

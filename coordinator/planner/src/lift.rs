@@ -28,7 +28,7 @@ impl Shape {
         if text.len() > MAX_TEXT {
             return None;
         }
-        let mut tokens = pg_query::scan_tokens(text).ok()?;
+        let mut tokens = crate::syntax::tokens::scan(text).ok()?;
         tokens.retain(|token| !matches!(token.token(), Token::SqlComment | Token::CComment));
         while tokens.pop_if(|token| token.token() == Token::Ascii59).is_some() {}
         use Token::{DeleteP, Insert, Select, Update, With};

@@ -49,6 +49,10 @@ pub async fn load(executor: &mut Executor, statement: &Statement, plan: &CopyIn)
 
     let empty = Bytes::from_static(if options.is_binary() { BINARY_HEADER } else { b"" });
     let checked = executor.call(first.group, copy_call(options.check_sql(&first_name), empty, plan.opaque)).await;
+    // PostgreSQL asks for the data before it finds that it cannot freeze it.
+    if checked.as_ref().is_err_and(|error| options.freezes() && ["25000", "55000"].contains(&error.code())) {
+        executor.client().start_copy_in(options.is_binary(), plan.columns.len()).await?;
+    }
     checked.map_err(|error| reposition(error, |position| options.original_position(&first_name, position)))?;
     options.refuse_unsupported()?;
     let (format, encodings) = settings(executor, first.group, &options).await?;

@@ -109,6 +109,7 @@ impl Executor {
             session: if holding == Holding::Apart { 0 } else { self.leases.session() },
             transaction: Some(tasks::Transaction { started: id.started, coordinator: id.coordinator.0 }),
             begins: holding == Holding::Transaction,
+            session_number: self.leases.handle.number,
             login_version: self.login_version.0,
         };
         Ok(self.leases.open(self.coordinator.links.stream(group, &self.planned)?, opening))

@@ -9,6 +9,7 @@ use howdah_common::frame::backend;
 use howdah_common::ids::SchemaVersion;
 use howdah_proto::tasks::Event;
 use howdah_proto::tasks::event::End;
+use tokio::time::timeout_at;
 
 /// A task whose end has not been read.
 pub struct Unfinished {
@@ -50,7 +51,13 @@ impl Executor {
     /// A cancel goes on to the workers, because only they know whether a statement has ended before it. It is safe to
     /// abandon.
     pub async fn await_event(&mut self, is_interruptible: bool) {
-        match self.leases.receive().await.filter(|_| is_interruptible) {
+        let interrupt = match self.attempt.deadline.filter(|_| is_interruptible && self.attempt.interrupt.is_none()) {
+            Some(deadline) => {
+                Box::pin(timeout_at(deadline, self.leases.receive())).await.unwrap_or(Some(Interrupt::Timeout))
+            }
+            None => self.leases.receive().await,
+        };
+        match interrupt.filter(|_| is_interruptible) {
             Some(Interrupt::Deadlock(victim)) if victim != self.transaction.id => {}
             Some(interrupt) => {
                 self.attempt.interrupt = Some(interrupt);

@@ -17,6 +17,9 @@ pub fn overtaken() -> SqlError {
 pub fn interruption(interrupt: Interrupt) -> SqlError {
     match interrupt {
         Interrupt::Cancel => SqlError::raised(SqlState::QUERY_CANCELED, "canceling statement due to user request"),
+        Interrupt::Timeout => {
+            SqlError::raised(SqlState::QUERY_CANCELED, "canceling statement due to statement timeout")
+        }
         Interrupt::Deadlock(_) => {
             let error = SqlError::raised(SqlState::DEADLOCK_DETECTED, "deadlock detected").into_diagnostic();
             error.with(field::DETAIL, "Transactions wait for each other's locks in several worker groups.").into()
@@ -25,8 +28,8 @@ pub fn interruption(interrupt: Interrupt) -> SqlError {
 }
 
 pub fn present(error: Diagnostic, origin: Origin, interrupt: Option<Interrupt>) -> SqlError {
-    if let Some(deadlock @ Interrupt::Deadlock(_)) = interrupt.filter(|_| error.code() == SqlState::QUERY_CANCELED.0) {
-        return interruption(deadlock);
+    if let Some(interrupt) = interrupt.filter(|_| error.code() == SqlState::QUERY_CANCELED.0) {
+        return interruption(interrupt);
     }
     if let Some(what) = error.message().strip_prefix(REFUSAL).filter(|_| error.code() == SqlState::GUARD.0) {
         return SqlError::unsupported(what, error.get(field::HINT).unwrap_or_default());
@@ -47,7 +50,10 @@ pub fn without_internals(mut diagnostic: Diagnostic, origin: Origin) -> Diagnost
     if diagnostic.get(field::SCHEMA).is_some_and(|schema| schema.starts_with(ShardSchema::PREFIX)) {
         diagnostic = diagnostic.without(&[field::SCHEMA]);
     }
-    if diagnostic.get(field::CONTEXT).is_some_and(|context| context.contains("function howdah.")) {
+    // A session can have errors list their parameters, and one of Howdah's own may be the cluster's key.
+    let is_own = !origin.is_clients_text() && origin != Origin::Fragment;
+    let is_internal = |context: &str| context.contains("function howdah.") || is_own && context.contains('$');
+    if diagnostic.get(field::CONTEXT).is_some_and(is_internal) {
         diagnostic = diagnostic.without(&[field::CONTEXT, field::INTERNAL_QUERY, field::INTERNAL_POSITION]);
     }
     for code in [field::MESSAGE, field::HINT, field::CONTEXT] {

@@ -220,7 +220,7 @@ impl Executor {
             }
             backend::NOTICE => match Diagnostic::parse(body) {
                 notice if notice.code() == TEMPORARY_OBJECTS => self.note_temporary_objects(),
-                notice if member.origin.shows_notices(member.group) => {
+                notice if member.origin.shows_notice(member.group, &notice) => {
                     faults::without_internals(notice, member.origin).encode(backend::NOTICE, &mut self.client.unsent);
                 }
                 _ => {}

@@ -42,7 +42,7 @@ pub use work::{Formats, Origin, Work, Writing, fixed, statement};
 use crate::Coordinator;
 use crate::coordinator::now;
 use crate::link::Leases;
-use crate::registry::Interrupt;
+use crate::registry::{Interrupt, State};
 use crate::transaction::{Block, Transaction};
 use crate::wire::Client;
 use bytes::Bytes;
@@ -51,6 +51,7 @@ use howdah_common::error::SqlResult;
 use howdah_common::ids::{DatabaseId, GroupId, SchemaVersion};
 use howdah_proto::tasks::Name;
 use std::sync::Arc;
+use tokio::time::Instant;
 
 pub struct Executor {
     pub coordinator: Arc<Coordinator>,
@@ -80,6 +81,8 @@ pub struct Executor {
 struct Attempt {
     /// In microseconds since 1970.
     began: u64,
+    /// PostgreSQL times each task, but a statement may be several, and may wait outside them.
+    deadline: Option<Instant>,
     /// It has had effects or sent results, so it goes on even if the schema changes.
     is_under_way: bool,
     has_answered: bool,
@@ -121,7 +124,9 @@ impl Executor {
 
     pub fn complete_login(&mut self, database: DatabaseId) {
         self.database = database;
-        self.leases.handle.activity.lock().database = database;
+        let mut activity = self.leases.handle.activity.lock();
+        (activity.database, activity.role) = (database, self.role.clone());
+        drop(activity);
         self.forget_names();
         self.end_statement();
     }
@@ -167,23 +172,21 @@ impl Executor {
         if is_first {
             self.transaction.renew(self.coordinator.new_transaction(began), self.settings.clone());
         }
-        self.attempt = Attempt { began, is_first, ..Attempt::default() };
+        let deadline = self.settings.statement_timeout.map(|timeout| Instant::now() + timeout);
+        self.attempt = Attempt { began, deadline, is_first, ..Attempt::default() };
         self.planned = self.coordinator.view();
         if self.database == DatabaseId(0) {
             self.login_version = self.planned.schema_version;
         }
         let mut activity = self.leases.handle.activity.lock();
-        (activity.transaction, activity.busy_since) = (self.transaction.id, Some(began));
+        (activity.transaction, activity.state, activity.statement_start) =
+            (self.transaction.id, State::Active, Some(began));
     }
 
     pub fn end_statement(&mut self) {
         if !self.transaction.is_open() {
             self.drop_scratch_tables();
         }
-    }
-
-    pub fn note_idle(&self) {
-        self.leases.handle.activity.lock().busy_since = None;
     }
 
     /// From here on the statement's tasks run whatever the schema version.

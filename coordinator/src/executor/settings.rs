@@ -3,6 +3,7 @@
 use bytes::{BufMut, Bytes};
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 /// What PostgreSQL tells a client whenever it changes.
 pub const REPORTED: [&str; 13] = [
@@ -21,7 +22,8 @@ pub const REPORTED: [&str; 13] = [
     "TimeZone",
 ];
 /// What else the coordinator needs to know.
-pub const OBSERVED: [&str; 4] = ["default_transaction_isolation", "extra_float_digits", "role", "search_path"];
+pub const OBSERVED: [&str; 5] =
+    ["default_transaction_isolation", "extra_float_digits", "role", "search_path", "statement_timeout"];
 
 /// They differ from session to session, and change the meaning of no statement.
 const INCIDENTAL: [&str; 5] =
@@ -33,6 +35,7 @@ pub struct Settings {
     assigned: BTreeMap<String, String>,
     /// The values of [`REPORTED`] and [`OBSERVED`], whoever set them.
     pub effective: BTreeMap<&'static str, String>,
+    pub statement_timeout: Option<Duration>,
     encoded: OnceLock<Bytes>,
 }
 
@@ -52,6 +55,9 @@ impl Settings {
     }
 
     pub fn observe(&mut self, name: &'static str, value: &str) {
+        if name == "statement_timeout" {
+            self.statement_timeout = shown_time(value);
+        }
         self.effective.insert(name, value.into());
     }
 
@@ -86,6 +92,13 @@ impl Settings {
         self.value("DateStyle").starts_with("ISO")
             && self.value("extra_float_digits").parse().is_ok_and(|digits: i32| digits > 0)
     }
+}
+
+/// Reads a time as `SHOW` writes it. 0 has no unit, and means none.
+fn shown_time(text: &str) -> Option<Duration> {
+    let (count, unit) = text.split_at(text.find(char::is_alphabetic)?);
+    let units = [("ms", 1), ("s", 1000), ("min", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
+    Some(Duration::from_millis(count.parse::<u64>().ok()? * units.into_iter().find(|(name, _)| *name == unit)?.1))
 }
 
 fn encode<'a>(settings: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<u8> {

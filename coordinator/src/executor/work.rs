@@ -1,6 +1,7 @@
 //! What one group is asked to run.
 
 use bytes::{BufMut, BytesMut};
+use howdah_common::error::{Diagnostic, field};
 use howdah_common::frame;
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::Parameter;
@@ -43,10 +44,13 @@ impl Origin {
         matches!(self, Origin::Client | Origin::ClientControl | Origin::Analysis | Origin::ControlAnalysis)
     }
 
-    /// The other groups only repeat what the home group has done, and would repeat its notices.
-    pub fn shows_notices(self, group: GroupId) -> bool {
+    /// The other groups only repeat what the home group has done, and would repeat its notices. What is logged of
+    /// Howdah's own statements may show the cluster's key.
+    pub fn shows_notice(self, group: GroupId, notice: &Diagnostic) -> bool {
         use Origin::*;
-        matches!(self, Client | ClientControl | Fragment | Aside) || self == Internal && group == GroupId::HOME
+        let is_for_users = matches!(notice.get(field::SEVERITY_UNTRANSLATED), Some("NOTICE" | "WARNING"));
+        matches!(self, Client | ClientControl | Fragment | Aside)
+            || self == Internal && group == GroupId::HOME && is_for_users
     }
 }
 

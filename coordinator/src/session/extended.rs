@@ -38,6 +38,7 @@ impl Session {
     pub(super) async fn parse(&mut self, mut body: Bytes) -> SqlResult<()> {
         let (name, text) = (take_text(&mut body)?, take_text(&mut body)?);
         let types = take_list(&mut body, |body| body.try_get_u32().map_err(truncated))?;
+        self.announce(&text);
         if name.is_empty() {
             self.statements.remove("");
         }
@@ -141,6 +142,7 @@ impl Session {
     pub(super) async fn execute(&mut self, mut body: Bytes) -> SqlResult<()> {
         let (name, limit) = (take_text(&mut body)?, body.try_get_i32().map_err(truncated)?.max(0) as u32);
         let mut portal = self.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
+        self.announce(&portal.prepared.text);
         // A statement that Sync follows needs no transaction around it, which saves a round trip.
         let is_last = self.executor.client.peek().await? == frontend::SYNC;
         let manner = Manner { describes: false, limit, is_last };

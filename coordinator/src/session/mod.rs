@@ -22,6 +22,7 @@ pub use cache::PlanCache;
 use crate::Coordinator;
 use crate::executor::{Executor, Holding, REPORTED, Settings};
 use crate::link::LeaseId;
+use crate::registry::State;
 use crate::transaction::Block;
 use crate::wire::{Client, Message, protocol_violation};
 use bytes::BufMut;
@@ -155,17 +156,17 @@ impl Session {
     }
 
     async fn send_ready(&mut self) -> SqlResult<()> {
-        self.executor.note_idle();
         self.report_settings();
         if self.is_listening && !self.executor.transaction.is_open() {
             Box::pin(self.start_listening()).await?;
         }
         let Executor { client, leases, transaction, .. } = &mut self.executor;
-        let status = match (transaction.is_open(), transaction.has_failed) {
-            (false, _) => b'I',
-            (true, false) => b'T',
-            (true, true) => b'E',
+        let (status, state) = match (transaction.is_open(), transaction.has_failed) {
+            (false, _) => (b'I', State::Idle),
+            (true, false) => (b'T', State::InTransaction),
+            (true, true) => (b'E', State::Failed),
         };
+        leases.handle.activity.lock().state = state;
         if !leases.unsolicited.is_empty() {
             client.unsent.put(leases.unsolicited.split());
         }
@@ -175,11 +176,17 @@ impl Session {
         Ok(())
     }
 
+    /// Shows others what the session is running.
+    fn announce(&self, text: &str) {
+        self.executor.leases.handle.activity.lock().set_query(text);
+    }
+
     fn report_settings(&mut self) {
         if Arc::ptr_eq(&self.reported, &self.executor.settings) {
             return;
         }
         let known = std::mem::replace(&mut self.reported, self.executor.settings.clone());
+        self.executor.leases.handle.activity.lock().application = self.reported.value("application_name").into();
         for name in REPORTED.into_iter().filter(|name| known.effective.get(name) != self.reported.effective.get(name)) {
             frame::write(&mut self.executor.client.unsent, backend::PARAMETER_STATUS, |body| {
                 frame::put_cstr(body, name);

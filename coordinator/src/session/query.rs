@@ -4,7 +4,7 @@ use super::Session;
 use super::dispatch::{Completion, Manner, Portal};
 use super::prepare::Query;
 use crate::executor::{Execution, Origin, Routed, Rows, Shapes, Usage, Work};
-use crate::schema;
+use crate::{activity, schema};
 use bytes::{BufMut, Bytes, BytesMut};
 use howdah_common::error::SqlResult;
 use howdah_common::frame;
@@ -38,7 +38,7 @@ pub fn command_tag(command: Command, count: u64) -> String {
 
 /// Whether the coordinator has work to do in the statement's transaction, before or after it.
 fn is_attended(effects: &Effects) -> bool {
-    effects.administers || effects.reads_metadata || !effects.reference_targets.is_empty()
+    effects.administers || effects.reads_metadata || effects.reads_activity || !effects.reference_targets.is_empty()
 }
 
 impl Session {
@@ -89,6 +89,9 @@ impl Session {
                 executor.transaction.open_implicitly();
                 if plan.effects.administers {
                     schema::before_administration(executor).await?;
+                }
+                if plan.effects.reads_activity {
+                    activity::provide(executor).await?;
                 }
                 if plan.effects.reads_metadata {
                     schema::provide_metadata(executor).await?;

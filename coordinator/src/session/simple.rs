@@ -23,6 +23,7 @@ struct Source<'a> {
 impl Session {
     pub(super) async fn query(&mut self, mut body: Bytes) -> SqlResult<()> {
         let text = take_text(&mut body)?;
+        self.announce(&text);
         self.statements.remove("");
         let mut tries = self.first_try();
         if let Some(portal) = self.cached_portal(&text, Shape::of(&text).as_ref()) {

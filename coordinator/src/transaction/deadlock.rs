@@ -3,16 +3,17 @@
 //! Each coordinator looks only while one of its own statements is slow, and ends only its own transactions. They all
 //! choose the youngest of a cycle, so it has one victim.
 
-use crate::Coordinator;
 use crate::coordinator::now;
 use crate::registry::{Inbound, Interrupt};
-use howdah_common::ids::{CoordinatorId, GroupId, TransactionId};
-use howdah_proto::tasks::{self, Empty};
+use crate::{Coordinator, activity};
+use howdah_common::ids::{GroupId, TransactionId};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 const INTERVAL: Duration = Duration::from_millis(400);
+/// As long as PostgreSQL waits before `log_lock_waits` reports it.
+const LONG_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Wait {
@@ -21,38 +22,53 @@ struct Wait {
     group: GroupId,
 }
 
-pub async fn end_deadlocks(coordinator: Arc<Coordinator>) {
+/// Ends deadlocks, and logs each long wait once.
+pub async fn watch_waits(coordinator: Arc<Coordinator>) {
+    let mut logged = BTreeSet::new();
     loop {
         tokio::time::sleep(INTERVAL).await;
-        let slow_before = now() - INTERVAL.as_micros() as u64;
-        let mut slow = coordinator.registry.sessions();
-        slow.retain(|session| session.activity.lock().busy_since.is_some_and(|since| since < slow_before));
-        if slow.is_empty() {
+        let slower_than = |time: Duration| {
+            let (before, sessions) = (now() - time.as_micros() as u64, coordinator.registry.sessions());
+            sessions.into_iter().filter(move |session| session.activity.lock().is_busy_since(before))
+        };
+        if slower_than(INTERVAL).next().is_none() {
+            logged.clear();
             continue;
         }
-        let first = waits(&coordinator).await;
-        if victims(&first).is_empty() {
-            continue;
+        let waits = activity::waits(&coordinator).await;
+        if !victims(&between_waiters(&waits)).is_empty() {
+            // The groups answer at different moments, so only waits that last through two rounds are sure to coexist.
+            let lasting = waits.intersection(&activity::waits(&coordinator).await).copied().collect();
+            end(&coordinator, &victims(&between_waiters(&lasting)));
         }
-        // The groups answer at different moments, so only waits that last through two rounds are sure to coexist.
-        let lasting = first.intersection(&waits(&coordinator).await).copied().collect();
-        for victim in victims(&lasting) {
-            for session in slow.iter().filter(|session| session.activity.lock().transaction == victim) {
-                tracing::info!(transaction = %victim, "ending a distributed deadlock");
-                session.send(Inbound::Interrupt(Interrupt::Deadlock(victim)));
-            }
+        let slow: BTreeSet<_> = slower_than(LONG_WAIT).map(|session| session.number).collect();
+        let long: BTreeSet<_> = waits.into_iter().filter(|wait| slow.contains(&wait.waiter)).collect();
+        let new: Vec<_> = long.difference(&logged).copied().collect();
+        logged = long;
+        if !new.is_empty() {
+            let coordinator = coordinator.clone();
+            tokio::spawn(async move { activity::log_waits(&coordinator, &new).await });
         }
     }
 }
 
-async fn waits(coordinator: &Coordinator) -> BTreeSet<Wait> {
-    let id = |it: tasks::Transaction| TransactionId { started: it.started, coordinator: CoordinatorId(it.coordinator) };
-    let mut all = BTreeSet::new();
-    for (group, reply) in coordinator.ask_workers(|mut worker| async move { worker.list_waits(Empty {}).await }).await {
-        let waits = reply.into_iter().flat_map(|reply| reply.waits);
-        all.extend(waits.filter_map(|wait| Some(Wait { waiter: id(wait.waiter?), holder: id(wait.holder?), group })));
+fn end(coordinator: &Coordinator, victims: &[TransactionId]) {
+    for session in coordinator.registry.sessions() {
+        let transaction = session.activity.lock().transaction;
+        if victims.contains(&transaction) {
+            tracing::info!(session = session.number, %transaction, "ending a distributed deadlock");
+            session.send(Inbound::Interrupt(Interrupt::Deadlock(transaction)));
+        }
     }
-    all
+}
+
+/// Only a holder that waits too can be part of a cycle.
+fn between_waiters(waits: &BTreeSet<activity::Wait>) -> BTreeSet<Wait> {
+    let transactions: BTreeMap<_, _> = waits.iter().map(|wait| (wait.waiter, wait.transaction)).collect();
+    let edge = |wait: &activity::Wait| {
+        Some(Wait { waiter: wait.transaction, holder: *transactions.get(&wait.holder)?, group: wait.group })
+    };
+    waits.iter().filter_map(edge).collect()
 }
 
 /// The transactions that are the youngest in some cycle. One that lies within a group is left to its PostgreSQL.
@@ -80,6 +96,7 @@ fn victims(waits: &BTreeSet<Wait>) -> Vec<TransactionId> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use howdah_common::ids::CoordinatorId;
 
     fn victims_of(waits: &[(u64, u64, u32)]) -> Vec<u64> {
         let id = |started| TransactionId { started, coordinator: CoordinatorId(1) };

@@ -8,7 +8,7 @@ mod deadlock;
 mod isolation;
 mod schema_change;
 
-pub use deadlock::end_deadlocks;
+pub use deadlock::watch_waits;
 pub use isolation::Isolation;
 
 use crate::executor::{Settings, Writing, fixed};

@@ -38,8 +38,8 @@ pub struct Pool {
     slots: Arc<Semaphore>,
     waiting: Mutex<Waiting>,
     returned: Notify,
-    /// The transaction that each backend serves, or served last.
-    owners: Arc<Mutex<FxHashMap<i32, Transaction>>>,
+    /// Whom each backend serves, or served last.
+    owners: Arc<Mutex<FxHashMap<i32, Owner>>>,
 }
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ struct Slot {
     /// It was found to hold something that cannot be taken from its session.
     pinned: bool,
     schema_version: u64,
-    owners: Arc<Mutex<FxHashMap<i32, Transaction>>>,
+    owners: Arc<Mutex<FxHashMap<i32, Owner>>>,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -68,6 +68,12 @@ struct Slot {
 pub struct Tenant {
     pub session: u64,
     pub stream: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub session: u32,
+    pub transaction: Option<Transaction>,
 }
 
 pub enum AcquireError {
@@ -105,7 +111,7 @@ impl Pool {
         &self.socket_path
     }
 
-    pub fn owner_of(&self, process_id: i32) -> Option<Transaction> {
+    pub fn owner_of(&self, process_id: i32) -> Option<Owner> {
         self.owners.lock().get(&process_id).copied()
     }
 
@@ -125,7 +131,8 @@ impl Pool {
                 })?
             }
         };
-        self.owners.lock().insert(pooled.process_id, opening.transaction.unwrap_or_default());
+        let owner = Owner { session: opening.session_number, transaction: opening.transaction };
+        self.owners.lock().insert(pooled.process_id, owner);
         Ok(pooled)
     }
 

@@ -72,12 +72,14 @@ pub async fn apply(connection: &mut Connection, wanted: &[u8]) -> Result<(), Con
     let changes = connection.settings.changes(wanted);
     let names = quote::array(changes.iter().map(|&(name, _)| Some(name)));
     let values = quote::array(changes.iter().map(|&(_, value)| value));
-    connection.settings.names.extend(decode(wanted).map(|(name, _)| name.to_owned()));
     let mut script = Script::default();
     script.push_sql(connection, APPLY, &[&names, &values]);
     let outcome = connection.run(script).await;
     let in_transaction = !connection.is_idle();
     let settings = &mut connection.settings;
+    // An error undoes the assignments, but a custom name may already have come to exist.
+    let names = decode(wanted).map(|(name, _)| name).filter(|name| outcome.is_ok() || name.contains('.'));
+    settings.names.extend(names.map(str::to_owned));
     settings.doubtful = outcome.is_err();
     settings.changed_in_transaction = in_transaction;
     wanted.clone_into(&mut settings.encoded);

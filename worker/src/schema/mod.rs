@@ -29,6 +29,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "roles",
     "maintenance",
     "citus",
+    "activity",
     "facts",
     "aggregates",
     "session",

@@ -97,6 +97,7 @@ impl<'a> Binder<'a> {
         calls::add_code(&relation.read_code, effects);
         effects.uses_sequences |= relation.read_code.uses_sequences;
         effects.reads_metadata |= hiding::is_metadata(relation);
+        effects.reads_activity |= hiding::is_activity(relation);
         let table = Table { node, sample, relation, placement, is_target, is_locked: false };
         let columns = relation.columns.iter().map(|column| &*column.name).collect();
         self.add_item(Source::Table(table), &node.relname, &node.alias, (columns, false))

@@ -20,9 +20,18 @@ struct Entry {
 #[derive(Clone, Debug, Default)]
 pub struct Tokens(Vec<Entry>);
 
+/// `pg_query` makes a slice of a null pointer when it finds no token.
+pub fn scan(text: &str) -> pg_query::Result<Vec<pg_query::protobuf::ScanToken>> {
+    if text.bytes().all(|byte| matches!(byte, b' ' | b'\t'..=b'\r')) {
+        Ok(Vec::new())
+    } else {
+        pg_query::scan_tokens(text)
+    }
+}
+
 impl Tokens {
     pub fn scan(text: &str) -> Result<Self, pg_query::Error> {
-        let scanned = pg_query::scan_tokens(text)?;
+        let scanned = scan(text)?;
         let mut entries: Vec<Entry> = Vec::with_capacity(scanned.len());
         let mut parent = None;
         for token in scanned {
