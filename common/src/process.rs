@@ -25,9 +25,11 @@ pub fn field(pid: Pid, file: &str, name: &str) -> Option<String> {
     text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim().to_owned()))
 }
 
-/// A zombie does not count: in a container there may be nobody to reap it.
+/// A zombie does not count: in a container there may be nobody to reap it. But a process shows as one as soon as its
+/// first thread has ended, while the others still hold its files and ports.
 pub fn is_running(pid: Pid) -> bool {
     field(pid, "status", "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
+        || field(pid, "status", "Threads").is_some_and(|threads| threads.parse().is_ok_and(|count: u32| count > 1))
 }
 
 /// A process that has gone meanwhile is no error.

@@ -74,7 +74,9 @@ impl Delivered {
     pub fn write(&self, out: &mut String, first: usize, shard: Option<&Shard>) {
         write!(out, "(SELECT {} FROM ", self.layout.restored).ok();
         match &self.store {
-            Store::Table(name) => write!(out, "howdah.{name}").ok(),
+            Store::Table(name) => {
+                write!(out, "(SELECT * FROM howdah.{name} WHERE howdah.is_intact('howdah.{name}')) AS input").ok()
+            }
             Store::Arrays(arrays) => {
                 let calls: Vec<_> =
                     (first..first + arrays.len()).map(|number| format!("pg_catalog.unnest(${number})")).collect();

@@ -76,6 +76,7 @@ impl Executor {
         let statements = vec![fixed("SET LOCAL default_statistics_target = 10"), analyse, fixed("COMMIT")];
         self.run_on(lease, group, Task { statements, release: true, scratch_table: name.clone(), ..Task::default() })
             .await?;
+        howdah_common::failpoint::reach("coordinator-after-scratch");
         Ok(name)
     }
 

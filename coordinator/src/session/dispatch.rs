@@ -77,7 +77,9 @@ impl Session {
         let was_refused = error.is(SqlState::SERIALIZATION_FAILURE) && !executor.is_under_way();
         // A task that waited for a lock can find a shard gone, or a table turned into a shell.
         let met_change = tries.was_blank && executor.is_repeatable() && ["0A", "42"].contains(&&error.code()[..2]);
-        if !executor.was_overtaken() || !(was_refused || met_change) || tries.count > CHECKED_TRIES {
+        // A read and DDL can take a table's locks in different orders of groups, where one PostgreSQL has just one lock.
+        let gave_way = tries.was_blank && !executor.is_under_way() && error.is(SqlState::DEADLOCK_DETECTED);
+        if !(gave_way || executor.was_overtaken() && (was_refused || met_change)) || tries.count > CHECKED_TRIES {
             return Err(error);
         }
         if tries.was_blank {

@@ -18,8 +18,8 @@ const CAN_DEFER: &str = "SELECT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE 
 /// A function may have turned `synchronous_commit` off, and a decision that a crash undid would leave half a commit.
 const DECIDE: &str = "INSERT INTO howdah.decisions (token, schema_version) VALUES ($1, $2) \
     RETURNING pg_catalog.set_config('synchronous_commit', 'on', true)";
-/// How often a decider that was lost in the middle of its commit is asked for the outcome.
-const INQUIRIES: usize = 20;
+/// For how long a decider that was lost in the middle of its commit is asked for the outcome.
+const INQUIRY_PATIENCE: Duration = Duration::from_secs(3);
 const INQUIRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What a distributed commit is known by.
@@ -165,15 +165,20 @@ impl Executor {
     }
 
     async fn inquire(&mut self, decider: GroupId, decision: &Decision) -> SqlResult<()> {
-        for _ in 0..INQUIRIES {
-            // Only "committed" is proof. Once the others have finished, the decision row may be forgotten.
-            match self.coordinator.resolve(decider, &decision.name).await.map(|resolution| resolution.committed) {
-                Ok(true) => return Ok(()),
-                Ok(false) => break,
-                Err(_) => tokio::time::sleep(INQUIRY_PAUSE).await,
+        let coordinator = &self.coordinator;
+        let ask = async {
+            loop {
+                match coordinator.resolve(decider, &decision.name).await {
+                    Ok(resolution) => return resolution.committed,
+                    Err(_) => tokio::time::sleep(INQUIRY_PAUSE).await,
+                }
             }
+        };
+        // Only "committed" is proof. Once the others have finished, the decision row may be forgotten.
+        match Box::pin(tokio::time::timeout(INQUIRY_PATIENCE, ask)).await {
+            Ok(true) => Ok(()),
+            Ok(false) | Err(_) => Err(SqlError::CommitUnknown(self.transaction.id)),
         }
-        Err(SqlError::CommitUnknown(self.transaction.id))
     }
 
     /// They end last, so that their locks cover the writers' commit.

@@ -78,3 +78,14 @@ BEGIN
     PERFORM howdah.set_mode(key, NULL);
 END
 $$;
+
+-- A scratch table always has rows, unless a crash has emptied it as it does every unlogged table.
+CREATE FUNCTION howdah.is_intact(scratch regclass) RETURNS boolean
+LANGUAGE plpgsql STABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF pg_relation_size(scratch) = 0 THEN
+        RAISE system_error USING MESSAGE = 'an intermediate result was lost when a worker''s PostgreSQL restarted';
+    END IF;
+    RETURN true;
+END
+$$;

@@ -1,0 +1,140 @@
+//! Runs every workload on three coordinators and three workers, through one fault after another.
+
+mod inflict;
+mod network;
+mod plan;
+mod residue;
+
+pub use plan::{Blow, Fault, Harm, STEPS};
+pub use residue::await_tidiness;
+
+use crate::load::{Load, Record, Workload};
+use crate::workloads::{Bank, Gather, ListAppend, Migrations, Set};
+use crate::{Cluster, ClusterOptions};
+use comfy_table::{Table, presets};
+use inflict::Saboteur;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::time::sleep;
+
+const BEAT: Duration = Duration::from_millis(300);
+/// For the workloads that cost far more.
+const SLOW_BEAT: Duration = Duration::from_millis(4500);
+/// How long after a beat a blow may land, to find operations under way.
+const BUSY: Duration = Duration::from_millis(80);
+
+pub struct Trial {
+    saboteur: Saboteur,
+    workloads: Vec<Arc<dyn Workload>>,
+    /// Each of these clients must succeed again after each fault.
+    frequent: Load,
+    occasional: Load,
+    faults: usize,
+    slowest_recovery: Duration,
+}
+
+/// A cluster whose commits each take some milliseconds more, so that faults and readers meet them half done.
+pub fn slow_commits(delay: Duration, failpoints: &str) -> ClusterOptions {
+    ClusterOptions {
+        workers: plan::DAEMONS_OF_A_ROLE,
+        coordinators: plan::DAEMONS_OF_A_ROLE,
+        pg_settings: vec![format!("commit_delay={}", delay.as_micros()), "commit_siblings=0".into()],
+        environment: vec![("FAILPOINTS".into(), failpoints.into())],
+    }
+}
+
+impl Trial {
+    pub async fn start(seed: u64) -> Trial {
+        let cluster = Cluster::start_with(slow_commits(Duration::from_millis(3), "")).await;
+        let mut saboteur = Saboteur::new(cluster, StdRng::seed_from_u64(seed)).await;
+        let (mut frequent, mut occasional) = (Load::new(saboteur.random.random()), Load::new(saboteur.random.random()));
+        let cheap: [Arc<dyn Workload>; 3] =
+            [Arc::new(Bank::default()), Arc::new(Set::default()), Arc::new(ListAppend::default())];
+        let costly: [Arc<dyn Workload>; 2] = [Arc::new(Gather), Arc::new(Migrations::default())];
+        let workloads = [&cheap[..], &costly].concat();
+        for workload in &workloads {
+            workload.set_up(&saboteur.cluster).await;
+        }
+        cheap.into_iter().for_each(|workload| frequent.add(&saboteur.cluster, workload, BEAT));
+        costly.into_iter().for_each(|workload| occasional.add(&saboteur.cluster, workload, SLOW_BEAT));
+        frequent.demand_progress(1).await;
+        Trial { saboteur, workloads, frequent, occasional, faults: 0, slowest_recovery: Duration::ZERO }
+    }
+
+    pub fn cluster(&mut self) -> &mut Cluster {
+        &mut self.saboteur.cluster
+    }
+
+    /// Inflicts a fault, removes it and demands progress. Does nothing once a client has met a violation.
+    pub async fn survive(&mut self, fault: &Fault) {
+        if !self.violations().is_empty() {
+            return;
+        }
+        self.faults += 1;
+        eprintln!("fault {}: {fault}", self.faults);
+        let saboteur = &mut self.saboteur;
+        match &fault.trap {
+            Some(trap) => saboteur.spring(trap).await,
+            None => {
+                self.frequent.next_beat(BEAT).await;
+                sleep(saboteur.random.random_range(Duration::ZERO..BUSY)).await;
+            }
+        }
+        for blow in &fault.blows {
+            saboteur.strike(blow).await;
+        }
+        fault.trap.iter().for_each(|trap| saboteur.release(trap));
+        sleep(fault.duration).await;
+        let healing = Instant::now();
+        saboteur.heal().await;
+        self.frequent.demand_progress(2).await;
+        self.slowest_recovery = self.slowest_recovery.max(healing.elapsed());
+    }
+
+    /// Lets the clients go on with no fault.
+    pub async fn demand_progress(&self, successes: u64) {
+        self.frequent.demand_progress(successes).await;
+    }
+
+    /// Brings the cluster to rest, prints what the clients met, and returns every violation.
+    pub async fn finish(&mut self) -> Vec<String> {
+        self.occasional.demand_progress(1).await;
+        self.frequent.stop().await;
+        self.occasional.stop().await;
+        eprintln!("{}", summary([self.frequent.records(), self.occasional.records()].concat()));
+        eprintln!("{} faults; the slowest recovery took {:.1?}", self.faults, self.slowest_recovery);
+        await_tidiness(&self.saboteur.cluster).await;
+        let mut violations = self.violations();
+        for workload in &self.workloads {
+            violations.extend(workload.check(&self.saboteur.cluster).await);
+        }
+        violations
+    }
+
+    fn violations(&self) -> Vec<String> {
+        [self.frequent.violations(), self.occasional.violations()].concat()
+    }
+}
+
+/// One line for each workload.
+pub fn summary(records: Vec<Record>) -> Table {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(["workload", "done", "failed", "unknown", "longest", "errors"]);
+    for alike in records.chunk_by(|one, next| one.workload == next.workload) {
+        let total = |count: fn(&Record) -> u64| alike.iter().map(count).sum::<u64>().to_string();
+        let mut errors = BTreeMap::<_, u64>::new();
+        alike.iter().flat_map(|it| &it.errors).for_each(|(code, count)| *errors.entry(code).or_default() += count);
+        table.add_row([
+            alike[0].workload.clone(),
+            total(|it| it.done),
+            total(|it| it.failed),
+            total(|it| it.unknown),
+            format!("{:.2?}", alike.iter().map(|it| it.longest).max().unwrap_or_default()),
+            errors.iter().map(|(code, count)| format!("{code} ×{count}")).collect::<Vec<_>>().join(", "),
+        ]);
+    }
+    table
+}

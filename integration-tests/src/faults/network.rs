@@ -1,0 +1,112 @@
+//! A proxy on loopback in front of each daemon, through which the others reach it until a partition comes between.
+
+use crate::{Cluster, Process};
+use howdah_common::port::ReservedPort;
+use howdah_common::process::Pid;
+use std::net::Ipv4Addr;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+pub struct Network {
+    partitions: watch::Sender<Vec<Partition>>,
+    _proxies: JoinSet<()>,
+}
+
+#[derive(Clone)]
+struct Partition {
+    sides: [Vec<Process>; 2],
+    /// It breaks connections. Otherwise it holds their bytes back, and delivers them when it ends.
+    resets: bool,
+}
+
+impl Network {
+    /// Restarts the daemons with the proxies' addresses in place of each other's.
+    pub async fn interpose(cluster: &mut Cluster) -> Network {
+        let (partitions, mut proxies, mut detours) = (watch::Sender::default(), JoinSet::new(), Vec::new());
+        for daemon in cluster.processes() {
+            let port = ReservedPort::any().expect("no free port");
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port.number())).await.expect("cannot listen");
+            let detour = listener.local_addr().expect("the proxy has no address").to_string();
+            detours.push((daemon.option("--listen").to_owned(), detour));
+            proxies.spawn(serve(listener, daemon.clone(), partitions.subscribe()));
+        }
+        for (daemon, (_, own_detour)) in cluster.processes().to_vec().iter().zip(&detours) {
+            cluster.kill(&daemon.name).await;
+            let command = cluster.command_mut(&daemon.name);
+            for (argument, option) in command[1..].iter_mut().zip(&daemon.command) {
+                let detour = detours.iter().find(|(direct, _)| argument.ends_with(direct));
+                if let Some((direct, detour)) = detour.filter(|_| option != "--listen") {
+                    *argument = argument.replace(direct, detour);
+                }
+            }
+            if daemon.postgres_data.is_some() {
+                command.extend(["--advertise".to_owned(), own_detour.clone()]);
+            }
+        }
+        cluster.restart_the_dead().await;
+        Network { partitions, _proxies: proxies }
+    }
+
+    /// Cuts each daemon on one side off from those on the other. Clients still reach every coordinator.
+    pub fn partition(&self, sides: [Vec<Process>; 2], resets: bool) {
+        self.partitions.send_modify(|partitions| partitions.push(Partition { sides, resets }));
+    }
+
+    pub fn heal(&self) {
+        self.partitions.send_modify(Vec::clear);
+    }
+}
+
+async fn serve(listener: TcpListener, daemon: Process, partitions: watch::Receiver<Vec<Partition>>) {
+    let mut relays = JoinSet::new();
+    while let Ok((caller, _)) = listener.accept().await {
+        while relays.try_join_next().is_some() {}
+        relays.spawn(relay(caller, daemon.clone(), partitions.clone()));
+    }
+}
+
+async fn relay(mut caller: TcpStream, callee: Process, mut partitions: watch::Receiver<Vec<Partition>>) -> Option<()> {
+    let ports = (caller.peer_addr().ok()?.port(), caller.local_addr().ok()?.port());
+    let copy = async {
+        let mut onward = TcpStream::connect(callee.option("--listen")).await?;
+        caller.set_nodelay(true).and(onward.set_nodelay(true))?;
+        tokio::io::copy_bidirectional(&mut caller, &mut onward).await
+    };
+    tokio::pin!(copy);
+    loop {
+        let resets = partitions.borrow_and_update().iter().find(|it| it.separates(&callee, ports)).map(|it| it.resets);
+        if resets == Some(true) {
+            return None;
+        }
+        tokio::select! {
+            _ = &mut copy, if resets.is_none() => return None,
+            changed = partitions.changed() => changed.ok()?,
+        }
+    }
+}
+
+impl Partition {
+    /// Every daemon calls from the same address, so the caller is known by who owns its socket.
+    fn separates(&self, callee: &Process, ports: (u16, u16)) -> bool {
+        let side = self.sides.iter().position(|side| side.iter().any(|daemon| daemon.name == callee.name));
+        side.is_some_and(|side| {
+            socket_name(ports).is_some_and(|socket| self.sides[1 - side].iter().any(|it| owns(it.pid(), &socket)))
+        })
+    }
+}
+
+/// What `/proc` calls the socket that connects one port on loopback to another.
+fn socket_name((from, to): (u16, u16)) -> Option<String> {
+    let (table, from, to) =
+        (std::fs::read_to_string("/proc/net/tcp").ok()?, format!(":{from:04X}"), format!(":{to:04X}"));
+    table.lines().filter(|line| line.contains(&from)).find_map(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        (fields[1].ends_with(&from) && fields[2].ends_with(&to)).then(|| format!("socket:[{}]", fields[9]))
+    })
+}
+
+fn owns(pid: Pid, socket: &str) -> bool {
+    let mut descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    descriptors.any(|descriptor| descriptor.path().read_link().is_ok_and(|target| target.as_os_str() == socket))
+}

@@ -1,0 +1,154 @@
+//! The faults that a seed chooses.
+
+use rand::Rng;
+use rand::rngs::StdRng;
+use rand::seq::{IndexedRandom, SliceRandom};
+use std::fmt;
+use std::time::Duration;
+
+/// The failpoints of a commit, of a cut and of recovery. Each begins with the role of its daemon.
+pub const STEPS: [&str; 14] = [
+    "coordinator-after-propose",
+    "coordinator-before-vote",
+    "worker-before-vote",
+    "worker-after-vote",
+    "coordinator-after-vote",
+    "worker-after-stamp",
+    "worker-after-verdict",
+    "worker-before-commit",
+    "worker-after-commit",
+    "coordinator-after-decision",
+    "coordinator-before-settle",
+    "worker-after-resolution",
+    "worker-before-forget",
+    "worker-before-snapshot",
+];
+/// There are so many coordinators, and so many workers.
+pub const DAEMONS_OF_A_ROLE: u32 = 3;
+/// Longer than a vote waits for its verdict, and than a daemon for the answer to a ping.
+const LONG_MILLISECONDS: std::ops::Range<u64> = 10_500..14_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Harm {
+    Kill,
+    Pause,
+    /// Cuts it off from every other daemon.
+    Isolate,
+    /// Cuts it off from some of them.
+    Split,
+    KillPostgres,
+    /// One backend, after which PostgreSQL restarts itself.
+    KillBackend,
+    PausePostgres,
+    /// PostgreSQL lives on, but its worker's connections end and no new ones reach it.
+    DetachPostgres,
+    KillEverything,
+}
+
+const OF_ANY_DAEMON: [Harm; 4] = [Harm::Kill, Harm::Pause, Harm::Isolate, Harm::Split];
+const OF_WORKERS: [Harm; 4] = [Harm::KillPostgres, Harm::KillBackend, Harm::PausePostgres, Harm::DetachPostgres];
+
+#[derive(Clone, Debug)]
+pub struct Blow {
+    pub harm: Harm,
+    pub victim: String,
+}
+
+/// Blows that wait until a daemon has stopped at a failpoint.
+#[derive(Clone, Debug)]
+pub struct Trap {
+    pub step: &'static str,
+    pub daemon: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub trap: Option<Trap>,
+    pub blows: Vec<Blow>,
+    pub duration: Duration,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Plain(&'static str, Harm),
+    At(&'static str),
+}
+
+impl Fault {
+    /// Every kind comes once before any comes again. With `long`, one fault in eight outlasts the daemons' timeouts.
+    pub fn series(count: usize, long: bool, random: &mut StdRng) -> Vec<Fault> {
+        let of_workers = OF_ANY_DAEMON.into_iter().chain(OF_WORKERS).chain([Harm::KillEverything]);
+        let mut kinds = Vec::from(OF_ANY_DAEMON.map(|harm| Kind::Plain("coordinator", harm)));
+        kinds.extend(of_workers.map(|harm| Kind::Plain("worker", harm)).chain(STEPS.map(Kind::At)));
+        let fault = |index: usize| {
+            if index.is_multiple_of(kinds.len()) {
+                kinds.shuffle(random);
+            }
+            Fault::of(kinds[index % kinds.len()], long, random)
+        };
+        (0..count).map(fault).collect()
+    }
+
+    /// Kills a daemon at this step.
+    pub fn death_at(step: &'static str, random: &mut StdRng) -> Fault {
+        let trap = Trap::at(step, random);
+        let blows = vec![Blow { harm: Harm::Kill, victim: trap.daemon.clone() }];
+        Fault { trap: Some(trap), blows, duration: Duration::ZERO }
+    }
+
+    fn of(kind: Kind, long: bool, random: &mut StdRng) -> Fault {
+        let (trap, first) = match kind {
+            Kind::Plain(role, harm) => (None, Blow { harm, victim: daemon(role, random) }),
+            Kind::At(step) => {
+                let trap = Trap::at(step, random);
+                let victim = if random.random_ratio(2, 3) { trap.daemon.clone() } else { any_daemon(random) };
+                (Some(trap), Blow::on(victim, random))
+            }
+        };
+        let second = Some(Blow::on(any_daemon(random), random)).filter(|second| {
+            random.random_ratio(1, 3) && second.victim != first.victim && first.harm != Harm::KillEverything
+        });
+        let milliseconds = if long && random.random_ratio(1, 8) { LONG_MILLISECONDS } else { 0..1500 };
+        let duration = Duration::from_millis(random.random_range(milliseconds));
+        Fault { trap, blows: [first].into_iter().chain(second).collect(), duration }
+    }
+}
+
+impl Trap {
+    fn at(step: &'static str, random: &mut StdRng) -> Trap {
+        let daemon = match step {
+            // The home group decides whatever it takes part in, so it has the most decisions and no doubts.
+            "worker-before-forget" => "worker-1".into(),
+            "worker-after-resolution" => format!("worker-{}", random.random_range(2..=DAEMONS_OF_A_ROLE)),
+            _ => daemon(role_of(step), random),
+        };
+        Trap { step, daemon }
+    }
+}
+
+impl Blow {
+    fn on(victim: String, random: &mut StdRng) -> Blow {
+        let harms = if role_of(&victim) == "worker" && random.random() { OF_WORKERS } else { OF_ANY_DAEMON };
+        Blow { harm: *harms.choose(random).expect("there are harms"), victim }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let blows: Vec<_> = self.blows.iter().map(|blow| format!("{:?} {}", blow.harm, blow.victim)).collect();
+        write!(formatter, "{} for {:?}", blows.join(" and "), self.duration)?;
+        self.trap.iter().try_for_each(|trap| write!(formatter, ", with {} at {}", trap.daemon, trap.step))
+    }
+}
+
+pub fn daemon(role: &str, random: &mut StdRng) -> String {
+    format!("{role}-{}", random.random_range(1..=DAEMONS_OF_A_ROLE))
+}
+
+fn any_daemon(random: &mut StdRng) -> String {
+    daemon(if random.random() { "worker" } else { "coordinator" }, random)
+}
+
+fn role_of(name: &str) -> &str {
+    name.split('-').next().unwrap_or(name)
+}

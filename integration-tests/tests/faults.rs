@@ -1,0 +1,44 @@
+//! The fault harness. `HOWDAH_FAULTS` and `HOWDAH_SEED` choose more and other faults.
+
+use howdah_integration_tests::faults::{Blow, Fault, Harm, STEPS, Trial};
+use howdah_integration_tests::number_from_environment;
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use std::time::Duration;
+
+const SHORT_RUN: u64 = 6;
+
+async fn survive(choose: impl FnOnce(&mut StdRng) -> Vec<Fault>) {
+    let seed = number_from_environment("HOWDAH_SEED", 1);
+    let mut trial = Trial::start(seed).await;
+    for fault in choose(&mut StdRng::seed_from_u64(seed)) {
+        trial.survive(&fault).await;
+    }
+    let violations = trial.finish().await;
+    assert!(violations.is_empty(), "with seed {seed}:\n{}", violations.join("\n"));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn random_faults_break_no_promise() {
+    let count = number_from_environment("HOWDAH_FAULTS", SHORT_RUN);
+    survive(|random| Fault::series(count as usize, count > SHORT_RUN, random)).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_death_at_any_step_breaks_no_promise() {
+    survive(|random| STEPS.map(|step| Fault::death_at(step, random)).into()).await;
+}
+
+/// One worker rolls back what it was told to commit.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_planted_loss_of_commits_is_caught() {
+    let mut trial = Trial::start(1).await;
+    let isolation = vec![Blow { harm: Harm::Isolate, victim: "worker-2".into() }];
+    trial.survive(&Fault { trap: None, blows: isolation, duration: Duration::from_millis(300) }).await;
+    trial.cluster().kill("worker-2").await;
+    trial.cluster().restart_with("worker-2", &[("FAILPOINTS", "planted-lost-commit=1*return")]).await;
+    trial.demand_progress(5).await;
+    let violations = trial.finish().await;
+    let losses = ["wrong total", "wrong batch", "lost write", "wrong table"];
+    assert!(violations.iter().any(|it| losses.iter().any(|loss| it.starts_with(loss))), "{violations:#?}");
+}
