@@ -86,7 +86,7 @@ impl Cluster {
         command.arg(format!("--workers={}", self.options.workers));
         command.arg(format!("--coordinators={}", self.options.coordinators));
         command.args(self.options.pg_settings.iter().map(|setting| format!("--pg-setting={setting}")));
-        command.stdout(Stdio::piped());
+        command.envs(self.options.environment.iter().cloned()).stdout(Stdio::piped());
         let (pid, stdout) = self.spawn(command, &self.up_log());
         self.up = Some(pid);
 
@@ -129,6 +129,21 @@ impl Cluster {
             tokio_postgres::Config::new().host_path(socket_directory).user("postgres").dbname(database),
         )
         .await
+    }
+
+    /// As [`Cluster::connect_behind`], once that PostgreSQL accepts connections.
+    pub async fn await_postgres(&self, worker: &str) -> Connection {
+        eventually("PostgreSQL accepts connections", async || self.connect_behind(worker, "postgres").await).await
+    }
+
+    pub fn log(&self, name: &str) -> PathBuf {
+        self.directory.join(format!("logs/{name}.log"))
+    }
+
+    /// What [`Cluster::restart`] will run.
+    pub fn command_mut(&mut self, name: &str) -> &mut Vec<String> {
+        let position = self.position(name);
+        &mut self.processes[position].command
     }
 
     pub fn directory(&self) -> &Path {
@@ -178,6 +193,29 @@ impl Cluster {
         kill(|| self.pids()).await;
     }
 
+    /// Spares `howdah up`, which keeps the ports for [`Cluster::restart_the_dead`].
+    pub async fn kill_daemons_and_postgres(&self) {
+        kill(|| self.pids().into_iter().filter(|&pid| Some(pid) != self.up).collect()).await;
+    }
+
+    /// Restarts a daemon so that it pauses itself when it first reaches a failpoint.
+    pub async fn arm(&mut self, name: &str, step: &str) {
+        self.kill(name).await;
+        self.restart_with(name, &[("FAILPOINTS", &format!("{step}=1*return"))]).await;
+    }
+
+    pub fn is_paused(&self, name: &str) -> bool {
+        process::field(self.process(name).pid(), "status", "State").is_some_and(|state| state.starts_with('T'))
+    }
+
+    pub async fn await_pause(&self, name: &str) {
+        eventually(&format!("{name} has reached its failpoint"), async || {
+            anyhow::ensure!(self.is_paused(name), "it still runs");
+            Ok(())
+        })
+        .await;
+    }
+
     pub fn pause(&self, name: &str) {
         process::signal(&[self.process(name).pid()], Signal::SIGSTOP);
     }
@@ -193,16 +231,34 @@ impl Cluster {
 
     /// As [`Cluster::restart`], with more environment variables for this daemon alone.
     pub async fn restart_with(&mut self, name: &str, environment: &[(&str, &str)]) {
+        self.start_daemon(name, environment);
+        self.await_listening(name).await;
+    }
+
+    /// Restarts every daemon that has died, all at once.
+    pub async fn restart_the_dead(&mut self) {
+        let dead = self.processes.iter().filter(|daemon| !process::is_running(daemon.pid()));
+        let dead: Vec<_> = dead.map(|daemon| daemon.name.clone()).collect();
+        dead.iter().for_each(|name| self.start_daemon(name, &[]));
+        for name in &dead {
+            self.await_listening(name).await;
+        }
+    }
+
+    fn start_daemon(&mut self, name: &str, environment: &[(&str, &str)]) {
         let position = self.position(name);
         let mut command = Command::new(&self.processes[position].command[0]);
-        command.args(&self.processes[position].command[1..]).envs(environment.iter().copied());
-        let (pid, _) = self.spawn(command, &self.directory.join(format!("logs/{name}.log")));
+        command.args(&self.processes[position].command[1..]);
+        command.envs(self.options.environment.iter().cloned()).envs(environment.iter().copied());
+        let (pid, _) = self.spawn(command, &self.log(name));
         self.processes[position].pid = pid.as_raw();
+    }
 
-        let daemon = &self.processes[position];
+    async fn await_listening(&self, name: &str) {
+        let daemon = self.process(name);
         let address = daemon.option(if daemon.sql_url.is_some() { "--sql-listen" } else { "--listen" });
         eventually(&format!("{name} listens"), async || {
-            assert!(process::is_running(pid), "{name} did not start");
+            assert!(process::is_running(daemon.pid()), "{name} did not start");
             Ok(tokio::net::TcpStream::connect(address).await?)
         })
         .await;
@@ -219,7 +275,6 @@ impl Cluster {
     /// The child gets SIGTERM if the test run is killed. Linux sends that when the spawning *thread* ends, so each
     /// child has a thread of its own, which also reaps it.
     fn spawn(&self, mut command: Command, log: &Path) -> (Pid, Option<ChildStdout>) {
-        command.envs(self.options.environment.iter().cloned());
         command.stdin(Stdio::null()).stderr(files::append_private(log).expect("cannot open a log"));
         // SAFETY: between fork and exec the closure makes one system call and allocates nothing.
         unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGTERM)?)) };

@@ -8,8 +8,11 @@ pub mod cases;
 mod cluster;
 mod compare;
 mod connection;
+pub mod faults;
+pub mod load;
 mod plain;
 mod psql;
+pub mod workloads;
 
 pub use answer::{Answer, Column, Failure, Row};
 pub use binary::{howdah, howdah_binary};
@@ -34,6 +37,11 @@ pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> anyhow:
         }
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
+}
+
+/// The value of a variable such as `HOWDAH_SEED`.
+pub fn number_from_environment(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
 }
 
 /// A `tokio-postgres` client, for tests that bind parameters or want binary results.

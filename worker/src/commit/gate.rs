@@ -125,3 +125,16 @@ impl Drop for Registered<'_> {
         self.gate.change(|sequencer| sequencer.remove(self.ticket));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cuts_come_after_a_recovered_commit_of_a_later_era() {
+        let (gate, bound) = (Gate::new(4), Stamp { era: 5, number: 7 });
+        gate.note_recovered(&Resolution { committed: true, stamp: Some(bound), schema_version: 0 });
+        assert!(gate.accept(Stamp { era: 5, number: 6 }).is_none());
+        assert!(gate.register(Kind::Cut).proposal > bound);
+    }
+}

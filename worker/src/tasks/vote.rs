@@ -2,7 +2,7 @@
 
 use super::lease::{DONE, Lease};
 use crate::Worker;
-use crate::commit::{Registered, await_exit, finish_prepared, learn_outcome};
+use crate::commit::{OVERDUE_VERDICT, Registered, await_exit, finish_prepared, learn_outcome};
 use crate::postgres::connection::ConnectionError;
 use crate::postgres::script::Script;
 use howdah_common::error::{Diagnostic, SqlState};
@@ -11,11 +11,7 @@ use howdah_common::prepared_name::PreparedName;
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
 use howdah_proto::tasks::{Task, Vote};
-use std::time::Duration;
 use tokio::time::sleep;
-
-/// How long a vote waits for its verdict before the workers settle the transaction among themselves.
-const OVERDUE_VERDICT: Duration = Duration::from_secs(10);
 
 /// The task prepares the transaction or, on the decider, adds the decision row. The lease always ends.
 pub async fn take_part(lease: &mut Lease<'_>, task: &Task, vote: Vote) -> bool {
