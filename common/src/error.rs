@@ -49,6 +49,10 @@ impl SqlError {
         self.code() == state.0
     }
 
+    pub fn came_before_execution(&self) -> bool {
+        matches!(self, SqlError::Postgres(error) if error.get(field::BEFORE_EXECUTION).is_some())
+    }
+
     pub fn into_diagnostic(self) -> Diagnostic {
         let plain = Diagnostic::new("ERROR", self.code(), &self.to_string());
         match self {
@@ -129,6 +133,8 @@ pub mod field {
     pub const FILE: u8 = b'F';
     pub const LINE: u8 = b'L';
     pub const ROUTINE: u8 = b'R';
+    /// Howdah's own: a worker adds it to an error that came before its statement began to run.
+    pub const BEFORE_EXECUTION: u8 = b'b';
 }
 
 /// The fields of an `ErrorResponse` or a `NoticeResponse`.

@@ -1,7 +1,7 @@
 //! A client's connection, as a stream of PostgreSQL's messages.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use howdah_common::error::{Diagnostic, SqlError, SqlResult, SqlState};
+use howdah_common::error::{Diagnostic, SqlError, SqlResult, SqlState, field};
 use howdah_common::frame::{self, backend, frontend};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -22,6 +22,7 @@ pub struct Client {
     stream: Box<dyn Stream>,
     received: BytesMut,
     pub unsent: BytesMut,
+    sent: usize,
     /// TLS may hold back some of what was written.
     is_flushed: bool,
     /// The session cannot go on.
@@ -45,7 +46,13 @@ pub fn truncated<E>(_: E) -> SqlError {
 pub fn take_text(body: &mut Bytes) -> SqlResult<String> {
     let length = memchr::memchr(0, body).ok_or_else(|| protocol_violation("invalid string in message"))?;
     let text = std::str::from_utf8(&body[..length]).map(str::to_owned).map_err(|error| {
-        let message = format!("invalid byte sequence for encoding \"UTF8\": 0x{:02x}", body[error.valid_up_to()]);
+        let rest = &body[error.valid_up_to()..length];
+        let claimed = match rest[0].leading_ones() {
+            size @ 2..=4 => size as usize,
+            _ => 1,
+        };
+        let bytes: Vec<_> = rest.iter().take(claimed).map(|byte| format!("0x{byte:02x}")).collect();
+        let message = format!("invalid byte sequence for encoding \"UTF8\": {}", bytes.join(" "));
         SqlError::raised(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message)
     })?;
     body.advance(length + 1);
@@ -54,7 +61,14 @@ pub fn take_text(body: &mut Bytes) -> SqlResult<String> {
 
 impl Client {
     pub fn new(stream: Box<dyn Stream>) -> Self {
-        Client { stream, received: BytesMut::new(), unsent: BytesMut::new(), is_flushed: true, is_broken: false }
+        Client {
+            stream,
+            received: BytesMut::new(),
+            unsent: BytesMut::new(),
+            sent: 0,
+            is_flushed: true,
+            is_broken: false,
+        }
     }
 
     /// It is safe to abandon.
@@ -90,9 +104,8 @@ impl Client {
     pub async fn flush(&mut self) -> SqlResult<()> {
         while !self.unsent.is_empty() {
             self.is_flushed = false;
-            if !matches!(self.stream.write_buf(&mut self.unsent).await, Ok(1..)) {
-                return Err(self.lose());
-            }
+            let Ok(written @ 1..) = self.stream.write_buf(&mut self.unsent).await else { return Err(self.lose()) };
+            self.sent += written;
         }
         if !self.is_flushed && self.stream.flush().await.is_err() {
             return Err(self.lose());
@@ -111,6 +124,21 @@ impl Client {
         self.flush_if_full().await
     }
 
+    /// Where the next message will stand in the output.
+    pub fn position(&self) -> usize {
+        self.sent + self.unsent.len()
+    }
+
+    /// Takes back the output from a position on, unless some of it has been sent.
+    pub fn retract(&mut self, position: usize) -> Vec<u8> {
+        let Some(kept) = position.checked_sub(self.sent).filter(|&kept| kept < self.unsent.len()) else {
+            return Vec::new();
+        };
+        let retracted = self.unsent[kept..].to_vec();
+        self.unsent.truncate(kept);
+        retracted
+    }
+
     pub fn shrink(&mut self) {
         for buffer in [&mut self.received, &mut self.unsent] {
             if buffer.is_empty() && buffer.try_reclaim(KEPT_BUFFER) {
@@ -125,6 +153,10 @@ impl Client {
 
     pub fn send_completion(&mut self, tag: &str) {
         frame::write(&mut self.unsent, backend::COMMAND_COMPLETE, |body| frame::put_cstr(body, tag));
+    }
+
+    pub fn send_error(&mut self, error: Diagnostic) {
+        error.without(&[field::BEFORE_EXECUTION]).encode(backend::ERROR, &mut self.unsent);
     }
 
     pub fn warn(&mut self, state: SqlState, message: &str) {

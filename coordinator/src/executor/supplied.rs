@@ -13,6 +13,8 @@ const TIMESTAMPTZ: u32 = 1184;
 /// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
 const EPOCH: u64 = 946_684_800_000_000;
 const NOW: &str = "SELECT pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.now()), 'hex')";
+/// PostgreSQL plans [`DRAW`] anew for each short array.
+const DRAW_ONE: &str = "SELECT pg_catalog.nextval($1::pg_catalog.regclass)";
 const DRAW: &str = "SELECT pg_catalog.nextval(id) FROM pg_catalog.unnest($1::pg_catalog.regclass[]) id";
 
 /// A parameter that is NULL for as long as a group's own clock will do.
@@ -51,11 +53,14 @@ impl Executor {
     }
 
     async fn draw(&mut self, sequences: &[u32]) -> SqlResult<Vec<Bytes>> {
-        if sequences.is_empty() {
-            return Ok(Vec::new());
-        }
-        let ids: Vec<_> = sequences.iter().map(u32::to_string).collect();
-        let call = Call::new(Origin::Aside, DRAW).bind(quote::array(ids.iter().map(|id| Some(id.as_str()))));
+        let call = match sequences {
+            [] => return Ok(Vec::new()),
+            [only] => Call::new(Origin::Aside, DRAW_ONE).bind(only),
+            _ => {
+                let ids: Vec<_> = sequences.iter().map(u32::to_string).collect();
+                Call::new(Origin::Aside, DRAW).bind(quote::array(ids.iter().map(|id| Some(id.as_str()))))
+            }
+        };
         let reply = self.call(GroupId::HOME, call.staying_prepared()).await?;
         Ok(reply.rows.into_iter().flatten().flatten().map(Bytes::from).collect())
     }

@@ -25,7 +25,7 @@ pub struct Cursor {
     pub group: GroupId,
     pub source: Source,
     pub columns: Arc<Columns>,
-    is_binary: bool,
+    pub is_binary: bool,
     pub is_held: bool,
 }
 
@@ -52,7 +52,7 @@ impl Session {
         if !has(HOLD) {
             self.require_block("DECLARE CURSOR")?;
         }
-        if self.cursors.contains_key(name) {
+        if self.cursors.contains_key(name) || self.portals.contains_key(name) {
             return Err(SqlError::raised(SqlState::DUPLICATE_CURSOR, format!("cursor \"{name}\" already exists")));
         }
         let prepared = self.prepare_inner(statement, &portal.prepared.parameter_types).await?;
@@ -111,6 +111,9 @@ impl Session {
 
     /// No name means all.
     pub(super) async fn close_cursor(&mut self, name: &str, portal: &Portal) -> SqlResult<String> {
+        if let Some(bound) = self.portals.remove(name) {
+            return self.drop_portal(Some(bound)).await.map(|()| "CLOSE CURSOR".into());
+        }
         let groups: BTreeSet<_> = match name {
             "" => self.cursors.drain().map(|(_, cursor)| cursor.group).chain([GroupId::HOME]).collect(),
             name => [self.cursors.remove(name).map_or(GroupId::HOME, |cursor| cursor.group)].into(),

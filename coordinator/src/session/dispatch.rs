@@ -57,6 +57,11 @@ pub struct Tries {
     block: Block,
 }
 
+/// A task that waited for a lock can find a shard gone, or a table turned into a shell.
+pub fn may_be_stale(error: &SqlError) -> bool {
+    ["0A", "42"].iter().any(|class| error.code().starts_with(class))
+}
+
 impl Portal {
     pub fn new(prepared: Arc<Prepared>, parameters: Vec<Parameter>, formats: Formats) -> Self {
         Portal { prepared, parameters, formats, progress: Progress::Fresh }
@@ -75,8 +80,7 @@ impl Session {
         let executor = &mut self.executor;
         executor.quiesce().await;
         let was_refused = error.is(SqlState::SERIALIZATION_FAILURE) && !executor.is_under_way();
-        // A task that waited for a lock can find a shard gone, or a table turned into a shell.
-        let met_change = tries.was_blank && executor.is_repeatable() && ["0A", "42"].contains(&&error.code()[..2]);
+        let met_change = tries.was_blank && executor.is_repeatable() && may_be_stale(&error);
         // A read and DDL can take a table's locks in different orders of groups, where one PostgreSQL has just one lock.
         let gave_way = tries.was_blank && !executor.is_under_way() && error.is(SqlState::DEADLOCK_DETECTED);
         if !(gave_way || executor.was_overtaken() && (was_refused || met_change)) || tries.count > CHECKED_TRIES {
@@ -126,6 +130,9 @@ impl Session {
             NodeEnum::PrepareStmt(prepare) => self.prepare_named(&prepare.name, statement).await?.into(),
             NodeEnum::DeallocateStmt(deallocate) => self.deallocate(&deallocate.name)?.into(),
             NodeEnum::DeclareCursorStmt(declare) => self.declare(declare, statement, portal).await?.into(),
+            NodeEnum::FetchStmt(fetch) if self.portals.contains_key(&fetch.portalname) => {
+                self.fetch_from_portal(fetch, portal, manner).await?
+            }
             NodeEnum::FetchStmt(fetch) => self.fetch(&fetch.portalname, portal, manner).await?,
             NodeEnum::ClosePortalStmt(close) => self.close_cursor(&close.portalname, portal).await?,
             NodeEnum::ExplainStmt(explain) => self.explain(explain, statement, portal, manner).await?,

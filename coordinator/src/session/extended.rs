@@ -3,7 +3,7 @@
 use super::Session;
 use super::dispatch::{Completion, Manner, Portal, Progress};
 use super::named::Named;
-use super::prepare::{Prepared, failed_transaction};
+use super::prepare::{Body, Prepared, failed_transaction};
 use crate::executor::Formats;
 use crate::wire::{protocol_violation, take_text, truncated};
 use bytes::{Buf, BufMut, Bytes};
@@ -30,7 +30,7 @@ fn take_value(body: &mut Bytes) -> SqlResult<Option<Bytes>> {
     }
 }
 
-fn no_portal(name: &str) -> SqlError {
+pub fn no_portal(name: &str) -> SqlError {
     SqlError::raised(SqlState::INVALID_CURSOR_NAME, format!("portal \"{name}\" does not exist"))
 }
 
@@ -91,7 +91,8 @@ impl Session {
                 "bind message has {count} result formats but query has {columns} columns"
             )));
         }
-        if !portal_name.is_empty() && self.portals.contains_key(&portal_name) {
+        if !portal_name.is_empty() && self.portals.contains_key(&portal_name) || self.cursors.contains_key(&portal_name)
+        {
             return Err(SqlError::raised(
                 SqlState::DUPLICATE_CURSOR,
                 format!("cursor \"{portal_name}\" already exists"),
@@ -108,6 +109,7 @@ impl Session {
         let formats = if prepared.columns.is_some() { formats } else { Formats::default() };
         let replaced = self.portals.insert(portal_name, Portal::new(prepared, parameters, formats));
         self.drop_portal(replaced).await?;
+        self.just_bound = Some(self.executor.client.position());
         self.executor.client.send_empty(backend::BIND_COMPLETE);
         Ok(())
     }
@@ -118,6 +120,9 @@ impl Session {
         let (columns, formats) = match kind {
             b'S' => {
                 let prepared = self.named(&name)?.prepared.clone();
+                if prepared.columns.is_some() {
+                    self.check_runnable(&prepared)?;
+                }
                 frame::write(&mut self.executor.client.unsent, backend::PARAMETER_DESCRIPTION, |body| {
                     body.put_u16(prepared.parameter_types.len() as u16);
                     prepared.parameter_types.iter().for_each(|&id| body.put_u32(id));
@@ -141,35 +146,49 @@ impl Session {
 
     pub(super) async fn execute(&mut self, mut body: Bytes) -> SqlResult<()> {
         let (name, limit) = (take_text(&mut body)?, body.try_get_i32().map_err(truncated)?.max(0) as u32);
-        let mut portal = self.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
+        let just_bound = self.just_bound.take();
+        let Some(mut portal) = self.portals.remove(&name) else {
+            return Box::pin(self.execute_cursor(&name, limit)).await;
+        };
         self.announce(&portal.prepared.text);
         // A statement that Sync follows needs no transaction around it, which saves a round trip.
         let is_last = self.executor.client.peek().await? == frontend::SYNC;
         let manner = Manner { describes: false, limit, is_last };
-        let mut tries = self.first_try();
-        let completion = match std::mem::replace(&mut portal.progress, Progress::Fresh) {
-            Progress::Fresh => loop {
-                match self.run_portal(&mut portal, manner).await {
-                    Ok(completion) => break completion,
-                    Err(error) => Box::pin(self.try_again(&mut tries, error)).await?,
-                }
-            },
-            _ if self.executor.transaction.has_failed => return Err(failed_transaction()),
-            Progress::Suspended(suspended) => Box::pin(self.resume(suspended, &portal, limit)).await?,
-            Progress::Finished(_) if portal.prepared.columns.is_none() => {
-                let message = format!("portal \"{name}\" cannot be run");
-                return Err(SqlError::raised(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
+        let completion = self.advance(&name, &mut portal, manner).await.inspect_err(|error| {
+            // PostgreSQL would have met it while it bound the portal.
+            let is_query = matches!(portal.prepared.body, Body::Query(_));
+            if let Some(position) = just_bound.filter(|_| is_query && error.came_before_execution()) {
+                self.executor.client.retract(position);
             }
-            Progress::Finished(tag) => match tag.rsplit_once(' ') {
-                Some((verb, _)) => Completion::Tag(format!("{verb} 0")),
-                None => Completion::Tag(tag),
-            },
-        };
+        })?;
         self.complete(&mut portal, completion, manner).await?;
         if self.executor.transaction.is_open() {
             self.portals.insert(name, portal);
         }
         Ok(())
+    }
+
+    /// Runs a portal from where it stands.
+    pub(super) async fn advance(&mut self, name: &str, portal: &mut Portal, manner: Manner) -> SqlResult<Completion> {
+        let mut tries = self.first_try();
+        match std::mem::replace(&mut portal.progress, Progress::Fresh) {
+            Progress::Fresh => loop {
+                match self.run_portal(portal, manner).await {
+                    Ok(completion) => break Ok(completion),
+                    Err(error) => Box::pin(self.try_again(&mut tries, error)).await?,
+                }
+            },
+            _ if self.executor.transaction.has_failed => Err(failed_transaction()),
+            Progress::Suspended(suspended) => Box::pin(self.resume(suspended, portal, manner.limit)).await,
+            Progress::Finished(_) if portal.prepared.columns.is_none() => {
+                let message = format!("portal \"{name}\" cannot be run");
+                Err(SqlError::raised(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
+            }
+            Progress::Finished(tag) => Ok(Completion::Tag(match tag.rsplit_once(' ') {
+                Some((verb, _)) => format!("{verb} 0"),
+                None => tag,
+            })),
+        }
     }
 
     pub(super) async fn close(&mut self, mut body: Bytes) -> SqlResult<()> {
@@ -185,7 +204,7 @@ impl Session {
         Ok(())
     }
 
-    async fn drop_portal(&mut self, portal: Option<Portal>) -> SqlResult<()> {
+    pub(super) async fn drop_portal(&mut self, portal: Option<Portal>) -> SqlResult<()> {
         match portal.map(|portal| portal.progress) {
             Some(Progress::Suspended(suspended)) if !self.executor.transaction.has_failed => {
                 Box::pin(self.close_suspended(suspended)).await

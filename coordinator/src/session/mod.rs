@@ -14,6 +14,7 @@ mod named;
 mod prepare;
 mod query;
 mod settings;
+mod shared_names;
 mod simple;
 
 pub use crate::wire::Stream;
@@ -54,6 +55,8 @@ struct Session {
     cursors: HashMap<String, cursors::Cursor>,
     /// After an error in the extended protocol, messages are skipped up to the next Sync.
     is_skipping: bool,
+    /// The position in the output of the answer to a Bind, if only its Describe has followed.
+    just_bound: Option<usize>,
     is_listening: bool,
     /// Holds the home connection between statements, so that its notifications arrive.
     listener: Option<LeaseId>,
@@ -72,12 +75,13 @@ pub async fn serve(coordinator: Arc<Coordinator>, stream: Box<dyn Stream>, login
         portals: FxHashMap::default(),
         cursors: HashMap::new(),
         is_skipping: false,
+        just_bound: None,
         is_listening: false,
         listener: None,
     };
     if let Err(error) = session.run().await {
         let client = &mut session.executor.client;
-        error.into_diagnostic().with_severity("FATAL").encode(backend::ERROR, &mut client.unsent);
+        client.send_error(error.into_diagnostic().with_severity("FATAL"));
         client.flush().await.ok();
     }
 }
@@ -95,6 +99,7 @@ impl Session {
         self.send_ready().await?;
         loop {
             let Message { tag, body } = self.next_message().await?;
+            self.just_bound.take_if(|_| !matches!(tag, frontend::DESCRIBE | frontend::EXECUTE));
             let outcome = match tag {
                 frontend::TERMINATE => return Ok(()),
                 frontend::SYNC => {
@@ -124,7 +129,7 @@ impl Session {
                     return Err(error);
                 }
                 Box::pin(self.fail()).await;
-                error.into_diagnostic().encode(backend::ERROR, &mut self.executor.client.unsent);
+                self.executor.client.send_error(error.into_diagnostic());
                 self.is_skipping = !is_owed_ready;
             }
             if is_owed_ready {

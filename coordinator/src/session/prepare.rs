@@ -191,6 +191,9 @@ impl Session {
             NodeEnum::FetchStmt(fetch) if fetch.ismove => return Ok(None),
             NodeEnum::FetchStmt(fetch) => match self.cursors.get(&fetch.portalname) {
                 Some(cursor) => return with(Some(cursor.columns.clone())),
+                None if let Some(portal) = self.portals.get(&fetch.portalname) => {
+                    return with(portal.prepared.columns.clone());
+                }
                 None => Origin::ControlAnalysis,
             },
             NodeEnum::ExecuteStmt(execute) => return with(self.named(&execute.name)?.prepared.columns.clone()),

@@ -1,12 +1,12 @@
 //! Runs a planned query and passes its rows to the client.
 
 use super::Session;
-use super::dispatch::{Completion, Manner, Portal};
+use super::dispatch::{Completion, Manner, Portal, may_be_stale};
 use super::prepare::Query;
 use crate::executor::{Execution, Origin, Routed, Rows, Shapes, Usage, Work};
 use crate::{activity, schema};
 use bytes::{BufMut, Bytes, BytesMut};
-use howdah_common::error::SqlResult;
+use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::frame;
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::{Access, Command, Effects, Step};
@@ -130,11 +130,18 @@ impl Session {
     /// Streams rows to the client, and returns their number.
     pub(super) async fn pass_rows(&mut self, rows: &mut Rows, portal: &Portal, manner: Manner) -> SqlResult<u64> {
         // The description waits for the first rows, because until then the statement can be planned again.
-        let mut next = self.executor.next_rows(rows).await?;
-        if let Some(columns) = portal.prepared.columns.as_ref().filter(|_| manner.describes) {
-            columns.encode(&portal.formats, &mut self.executor.client().unsent);
+        let start = self.executor.client.position();
+        let first = self.executor.next_rows(rows).await;
+        let has_run = first.as_ref().err().is_none_or(|error| {
+            matches!(error, SqlError::Postgres(_)) && !error.came_before_execution() && !may_be_stale(error)
+        });
+        if let Some(columns) = portal.prepared.columns.as_ref().filter(|_| manner.describes && has_run) {
+            let client = self.executor.client();
+            let notices = client.retract(start);
+            columns.encode(&portal.formats, &mut client.unsent);
+            client.unsent.put_slice(&notices);
         }
-        let mut total = 0;
+        let (mut next, mut total) = (first?, 0);
         while let Some((data, count)) = next {
             self.executor.client().forward(&data).await?;
             total += count;

@@ -257,13 +257,13 @@ impl Script {
                 Some(Expected::Executed { takes_data: true, .. }) => Ok(self.takes_data),
                 _ => Err(io::Error::other("PostgreSQL asks for data that nobody will send")),
             },
-            backend::ERROR => self.accept_error(connection, message).map(|()| true),
+            backend::ERROR => self.accept_error(connection, message).map(|()| false),
             _ => self.accept_reply(connection, message).map(|()| is_wanted),
         }
     }
 
     fn accept_error(&mut self, connection: &mut Connection, message: Frame) -> io::Result<()> {
-        let error = Diagnostic::parse(message.body());
+        let mut error = Diagnostic::parse(message.body());
         if error.get(field::SEVERITY_UNTRANSLATED) != Some("ERROR") {
             return Err(io::Error::other(error));
         }
@@ -271,8 +271,11 @@ impl Script {
         if error.get(field::ROUTINE) == Some("FetchPreparedStatement") {
             connection.statements.known.clear();
         }
+        if matches!(self.expected.front(), Some(Expected::Parsed(_) | Expected::Bound { .. })) {
+            error = error.with(field::BEFORE_EXECUTION, "");
+        }
         connection.settings.note_rollback();
-        self.failed = true;
+        self.fail(error);
         self.takes_data = false;
         self.expected.retain(|expected| matches!(expected, Expected::Ready));
         if self.expected.is_empty() {
