@@ -7,13 +7,19 @@ use howdah_worker::postgres::supervisor::{PostgresConfig, Supervisor, data_direc
 use rand::distr::{Alphanumeric, SampleString};
 use tempfile::TempDir;
 
-/// Distributing a table changes no answer, so here the functions that do it do nothing.
+/// Distributing a table changes no answer, so here the functions that do it do nothing. A global index is a plain one.
 const STAND_INS: &str = "
     CREATE FUNCTION pg_catalog.create_distributed_table(
         table_name regclass, distribution_column text, distribution_type text DEFAULT 'hash',
         colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL
     ) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
-    CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS void LANGUAGE plpgsql AS 'BEGIN END'";
+    CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
+    CREATE FUNCTION pg_catalog.create_global_index(table_name regclass, columns text, index_name name DEFAULT NULL)
+    RETURNS name LANGUAGE plpgsql AS $$ BEGIN
+        index_name := coalesce(index_name, (SELECT relname || '_global_idx' FROM pg_class WHERE oid = table_name));
+        EXECUTE format('CREATE INDEX %I ON %s (%s)', index_name, table_name, columns);
+        RETURN index_name;
+    END $$";
 
 pub struct PlainPostgres {
     // Fields are dropped in this order: the server goes before its directory.

@@ -8,6 +8,7 @@ mod dml;
 mod faults;
 mod flights;
 mod generated;
+mod global_index;
 mod locks;
 mod login;
 mod plans;

@@ -123,7 +123,7 @@ async fn what_cannot_be_done_right_is_refused_and_leaves_nothing() {
         "CREATE TABLE t (k int PRIMARY KEY, n int); CREATE TABLE r (n int PRIMARY KEY); CREATE TABLE u (k int PRIMARY KEY);
          INSERT INTO t SELECT n, n FROM generate_series(1, 20) n; INSERT INTO u VALUES (1);
          SELECT create_distributed_table('t', 'k', shard_count => 4); SELECT create_reference_table('r');
-         CREATE TYPE size AS ENUM ('s'); CREATE TABLE odd (size size, k int, n int UNIQUE);
+         CREATE TYPE size AS ENUM ('s'); CREATE TABLE odd (size size, k int, n int, EXCLUDE (n WITH =));
          CREATE TABLE parted (k int) PARTITION BY RANGE (k);
          CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
          CREATE FUNCTION run(sql text) RETURNS void LANGUAGE plpgsql AS
@@ -131,7 +131,7 @@ async fn what_cannot_be_done_right_is_refused_and_leaves_nothing() {
     )
     .await;
     for sql in [
-        "CREATE UNIQUE INDEX ON t (n)",
+        "ALTER TABLE t ADD UNIQUE (n) DEFERRABLE",
         "CREATE UNIQUE INDEX CONCURRENTLY ON t (n)",
         "ALTER TABLE t DROP COLUMN k",
         "ALTER TABLE t ALTER k TYPE text",

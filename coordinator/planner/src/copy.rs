@@ -38,6 +38,7 @@ pub struct CopyIn {
     pub references_itself: bool,
     /// Loading it may run code that the planner cannot see.
     pub opaque: bool,
+    pub has_global_index: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -112,6 +113,7 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
         defaults,
         references_itself: table.references_itself,
         opaque: table.write_code.opaque,
+        has_global_index: !table.global_indexes().is_empty(),
     }))
 }
 

@@ -99,6 +99,48 @@ pub(crate) struct Relation {
     /// What writing it runs besides: triggers, checks, defaults and index expressions, and those of its cascades.
     pub write_code: Code,
     pub view: Option<View>,
+    /// Present if it has a global index, or a write to it can cascade to a table that has.
+    pub indexing: Option<Indexing>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Indexing {
+    /// Its own, in the order in which they were made.
+    pub indexes: Vec<GlobalIndex>,
+    /// The numbers of the columns whose change may change an entry.
+    pub watched: Vec<i16>,
+    /// A trigger or a generated column may change those in any `UPDATE`.
+    pub watches_all: bool,
+    /// A trigger may change a row before it is inserted.
+    pub rewrites_inserts: bool,
+    pub may_select: bool,
+    /// The caller may select, and no policy hides a row.
+    pub sees_all: bool,
+    /// `lower` and `upper` treat ASCII text as the C locale does.
+    pub folds_ascii: bool,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct GlobalIndex {
+    pub id: crate::indexed::IndexId,
+    pub name: String,
+    pub unique: bool,
+    /// In SQL, and what each gives.
+    pub keys: Vec<String>,
+    pub columns: Vec<Column>,
+    pub predicate: Option<String>,
+    /// Every key counts in an entry's hash.
+    pub is_hashed: bool,
+    /// The table's columns that the keys and the predicate read.
+    pub inputs: Vec<IndexInput>,
+    /// A query for the entry of the one row of `howdah_proposed`, which has those columns.
+    pub entry: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct IndexInput {
+    pub number: i16,
+    pub collation: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -234,6 +276,10 @@ impl Facts {
 }
 
 impl Relation {
+    pub fn global_indexes(&self) -> &[GlobalIndex] {
+        self.indexing.as_ref().map_or(&[], |indexing| &indexing.indexes)
+    }
+
     pub fn qualified_name(&self) -> String {
         format!("{}.{}", crate::identifier(&self.schema), crate::identifier(&self.name))
     }

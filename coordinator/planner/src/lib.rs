@@ -10,6 +10,7 @@ mod expand;
 mod facts;
 pub mod hash;
 mod hiding;
+pub mod indexed;
 pub mod lift;
 mod locality;
 pub mod plan;
@@ -85,12 +86,21 @@ fn plan_text(statement: &Statement, context: &Context, is_derived: bool) -> Resu
         let parameter_types = &types.clone();
         let query = analysis::analyse(&current, Context { parameter_types, ..*context })?;
         let Some(expanded) = expand::step(&query, &supplies, &mut types)? else {
-            let step = rungs::plan(&query, &supplies, is_derived)?;
+            let (step, indexed) = rungs::global_index::plan(&query, &supplies, is_derived)?;
+            let changes_indexes = rungs::global_index::changes_indexes(&query);
             let is_hidden = rewrite::hides_rows(&query) || query.effects.reads_metadata || query.effects.reads_activity;
             let is_plain = query.sharded().next().is_none() && query.effects.reference_targets.is_empty() && !is_hidden;
-            let mut effects = query.effects;
+            let mut effects = plan::Effects { changes_indexes, ..query.effects };
             effects.locks_rows |= supplies.has_stages();
-            return Ok(Plan { step, command, supplied: supplies.into_list(), own_parameters, is_plain, effects });
+            return Ok(Plan {
+                step,
+                indexed: indexed.map(Box::new),
+                command,
+                supplied: supplies.into_list(),
+                own_parameters,
+                is_plain,
+                effects,
+            });
         };
         // Defaults are repeated in each row, so they may grow it in proportion.
         if expanded.text.len() > MAX_GROWTH + 64 * statement.text.len() {

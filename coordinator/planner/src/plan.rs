@@ -3,6 +3,7 @@
 //! A plan is a tree of SQL fragments, so PostgreSQL evaluates every expression. Routing is resolved at execution, so
 //! one cached plan serves all parameters.
 
+use crate::indexed::Indexed;
 use howdah_common::ids::{ColocationId, NamespaceId, TableId};
 use std::sync::Arc;
 
@@ -13,6 +14,8 @@ use std::sync::Arc;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     pub step: Step,
+    /// A way through global indexes, which is tried before `step`.
+    pub indexed: Option<Box<Indexed>>,
     pub command: Command,
     /// Values that the executor appends to the statement's own parameters.
     pub supplied: Vec<Supplied>,
@@ -43,6 +46,8 @@ pub struct Effects {
     pub locks_rows: bool,
     /// The reference tables that it names as a target. Only the home group's copies are written by `step`.
     pub reference_targets: Vec<TableId>,
+    /// It may change the entries of a global index, which the coordinator must then apply.
+    pub changes_indexes: bool,
     /// It may change settings, by `set_config` or through a function whose source does.
     pub settings: Option<SettingChanges>,
     /// It calls `nextval`, `setval`, `currval` or `lastval` in the home group.

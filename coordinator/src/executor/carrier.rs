@@ -58,7 +58,7 @@ impl Executor {
 
     /// Finds the work a lease, and puts before it whatever the group has yet to hear of the transaction.
     fn board(&mut self, work: Work) -> SqlResult<(Member, Box<Task>)> {
-        let Work { group, origin, statements, writing, shards, dirties, counts_in_row } = work;
+        let Work { group, origin, statements, writing, shards, dirties, counts_in_row } = self.watched(work);
         let mut task = Box::new(Task { statements, shards: shards | UNSHARDED, dirties, ..Task::default() });
         let is_new = self.transaction.participant(group).is_none();
         if is_new && self.transaction.is_open() && origin.joins() {

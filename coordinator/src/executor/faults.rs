@@ -9,6 +9,9 @@ use howdah_common::error::{Diagnostic, SqlError, SqlState, field};
 const REFUSAL: &str = "howdah: ";
 /// The constraint that keeps each row in its own shard.
 const PLACEMENT: &str = "howdah_hash";
+const SEQUENCE_EXHAUSTED: &str = "2200H";
+/// The highest value of each sequence outside the home group, where none is left to give.
+const STAND_IN_LIMIT: &str = "(-32766)";
 
 pub fn overtaken() -> SqlError {
     SqlError::raised(SqlState::SERIALIZATION_FAILURE, "could not serialize access due to a concurrent schema change")
@@ -38,6 +41,12 @@ pub fn present(error: Diagnostic, origin: Origin, interrupt: Option<Interrupt>) 
         return SqlError::unsupported(
             "a trigger or a foreign key cannot change a shard key",
             "Set the key in the statement.",
+        );
+    }
+    if origin != Origin::Internal && error.code() == SEQUENCE_EXHAUSTED && error.message().contains(STAND_IN_LIMIT) {
+        return SqlError::unsupported(
+            "a sequence cannot be used from a function or trigger that runs on a shard",
+            "Draw the value in the statement, or in the column's default.",
         );
     }
     without_internals(error, origin).into()

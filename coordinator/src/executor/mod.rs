@@ -9,6 +9,7 @@ mod carrier;
 mod events;
 mod faults;
 mod flight;
+mod global_index;
 mod inputs;
 mod locking;
 mod offers;
@@ -50,6 +51,7 @@ use howdah_common::catalog::Catalog;
 use howdah_common::error::SqlResult;
 use howdah_common::ids::{DatabaseId, GroupId, SchemaVersion};
 use howdah_proto::tasks::Name;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use tokio::time::Instant;
 
@@ -74,6 +76,7 @@ pub struct Executor {
     /// The tasks that have not ended, and those of them that [`Executor::start`] began.
     unfinished: Vec<events::Unfinished>,
     started: Vec<Flight>,
+    horizons: BTreeMap<GroupId, global_index::Horizon>,
 }
 
 /// One try at a statement.
@@ -92,6 +95,7 @@ struct Attempt {
     /// A group declined the stamp that it was offered.
     was_declined: bool,
     interrupt: Option<Interrupt>,
+    index_batch: Option<global_index::Batch>,
 }
 
 impl Executor {
@@ -118,6 +122,7 @@ impl Executor {
             names: scope::Names::default(),
             unfinished: Vec::new(),
             started: Vec::new(),
+            horizons: BTreeMap::new(),
             coordinator,
         }
     }

@@ -168,7 +168,7 @@ impl Executor {
         };
         let hashes = match keys {
             Some(keys) => self.hashes(keys, run).await?,
-            None => None,
+            None => run.bound.clone(),
         };
         let Some(mut hashes) = hashes else { return Ok(by_group(colocation.shards.iter().copied())) };
         hashes.resize(hashes.len().max(1), 0);
@@ -196,7 +196,7 @@ impl Executor {
     }
 
     /// `None` if some key says nothing about its shard.
-    async fn hashes(&mut self, keys: &Keys, run: &mut Execution<'_>) -> SqlResult<Option<Vec<i32>>> {
+    pub(super) async fn hashes(&mut self, keys: &Keys, run: &mut Execution<'_>) -> SqlResult<Option<Vec<i32>>> {
         match (keys.hashes_of(&run.parameters), &keys.hashes) {
             (None, Some(sql)) => Box::pin(self.ask_for_hashes(sql, run)).await,
             (hashes, _) => Ok(hashes),

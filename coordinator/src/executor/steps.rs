@@ -26,6 +26,8 @@ pub struct Execution<'a> {
     pub current_row: Option<CurrentRow>,
     /// The rows of the stages that have run, by their numbers.
     pub(super) kept: Vec<(usize, Spool)>,
+    /// Hashes whose shards stand for all shards, because a global index has rows in no other.
+    pub bound: Option<Vec<i32>>,
     pub(super) reuse: u64,
     /// For the groups whose type numbers it needs.
     pub(super) types: Vec<(GroupId, Arc<TypeMap>)>,
@@ -60,6 +62,7 @@ impl<'a> Execution<'a> {
             column_types: &[],
             current_row: None,
             kept: Vec::new(),
+            bound: None,
             reuse,
             types: Vec::new(),
             clocks: Vec::new(),

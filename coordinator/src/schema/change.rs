@@ -2,7 +2,7 @@
 
 use super::calls::{SEARCH_PATH, ask_home, ask_home_json, call_all, call_others, complete_rows, keyed, run_at_home};
 use super::relations::{self, Kind};
-use super::{reading, rows};
+use super::{global_index, reading, rows};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::Change;
 use howdah_common::error::{SqlError, SqlResult};
@@ -115,8 +115,8 @@ async fn hand_out_numbers(executor: &mut Executor, table: &str, sequence: &str) 
 }
 
 pub async fn reconcile(executor: &mut Executor, work: &[Value]) -> SqlResult<()> {
-    let call =
-        keyed(executor, &format!("SELECT howdah.reconcile($1, $2, {SEARCH_PATH})")).bind(json!(work).to_string());
+    let work = json!(work).to_string();
+    let call = keyed(executor, &format!("SELECT howdah.reconcile($1, $2, {SEARCH_PATH})")).bind(&work);
     match call_all(executor, &executor.groups(), call).await {
         Err(SqlError::Postgres(error)) if error.get(CONSTRAINT_FIELD) == Some("howdah_hash") => {
             Err(SqlError::unsupported(
@@ -124,7 +124,8 @@ pub async fn reconcile(executor: &mut Executor, work: &[Value]) -> SqlResult<()>
                 "Copy the rows into a new distributed table.",
             ))
         }
-        outcome => outcome.map(drop),
+        Err(error) => Err(error),
+        Ok(_) => global_index::build_missing(executor, &work).await,
     }
 }
 

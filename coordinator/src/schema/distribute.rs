@@ -1,13 +1,13 @@
-//! Carries out the requests that `create_distributed_table` and `create_reference_table` leave at home.
+//! Carries out the requests that `create_distributed_table` and its like leave at home.
 
 use super::calls::{SEARCH_PATH, ask_home_json, complete_rows, keyed, set_mode, unexpected};
-use super::{change, rows};
+use super::{change, global_index, rows};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::{Change, Distribution, Shard};
 use howdah_common::error::SqlResult;
 use howdah_common::ids::{ColocationId, GroupId, NamespaceId, TableId};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// A request that the home group has checked. The members about the key are absent for a reference table.
 #[derive(Serialize, Deserialize)]
@@ -36,6 +36,10 @@ pub async fn before_administration(executor: &mut Executor) -> SqlResult<()> {
 pub async fn after_administration(executor: &mut Executor) -> SqlResult<()> {
     let requests = executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.take_requests($1)")).await?;
     for [request] in complete_rows(requests) {
+        if serde_json::from_str::<Value>(&request).map_err(unexpected)?.get("index").is_some() {
+            global_index::create(executor, &request).await?;
+            continue;
+        }
         let request =
             ask_home_json(executor, Call::internal("SELECT howdah.examine_request($1)").bind(request)).await?;
         distribute(executor, request).await?;
@@ -67,10 +71,9 @@ async fn distribute(executor: &mut Executor, mut request: Request) -> SqlResult<
         Distribution::Hash { .. } if request.has_rows => rows::move_to_shards(executor, &request.name, &shards).await?,
         Distribution::Hash { .. } => {}
     }
-    change::reconcile(executor, &[json!({ "name": request.name, "namespace": request.namespace, "is_new": true })])
-        .await?;
     executor.change_schema(vec![Change::Distribute { database, table: request.table, distribution }]);
-    Ok(())
+    change::reconcile(executor, &[json!({ "name": request.name, "namespace": request.namespace, "is_new": true })])
+        .await
 }
 
 fn shards_of(executor: &Executor, id: ColocationId) -> SqlResult<Vec<Shard>> {

@@ -4,6 +4,7 @@
 //! and a statement that was cut short can be run again.
 
 use super::calls::{SEARCH_PATH, call_all, call_others, complete_rows, keyed, marked, run_at_home, run_scripts};
+use super::global_index;
 use super::reading::{self, deparse};
 use super::relations::{self, Kind, Relation};
 use crate::executor::{Call, Executor};
@@ -73,6 +74,11 @@ pub async fn drop_concurrently(executor: &mut Executor, text: &str, drop: &DropS
     let Some(index) = found.first().filter(|index| index.kind != Kind::Temporary && index.name != index.table) else {
         return run_at_home(executor, &marked(text)).await;
     };
+    // Its entries and the shards' triggers must go at one moment, so the drop is an ordinary one.
+    if !global_index::named(executor, &found).await?.is_empty() {
+        executor.transaction.open_implicitly();
+        return global_index::drop(executor, &index.name).await;
+    }
     let mut scripts = Vec::new();
     for (group, shards) in relations::counterparts(executor, &found, false).await? {
         let mut names = relations::names(&shards);

@@ -1,6 +1,7 @@
 //! Commands that act on a table's storage, and so have to name its shards: `TRUNCATE`, `LOCK`, `VACUUM` and their like.
 
-use super::calls::{call_all, marked, run_at_home, run_everywhere, run_scripts, set_mode};
+use super::calls::{call_all, keyed, marked, run_at_home, run_everywhere, run_scripts, set_mode};
+use super::global_index;
 use super::reading::{self, deparse, node};
 use super::relations::{self, Kind, NAMED, Relation};
 use crate::executor::{Call, Executor};
@@ -39,7 +40,9 @@ pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateSt
         }
     }
     executor.call_each(elsewhere).await?;
-    call_all(executor, &groups, set_mode(executor, None)).await?;
+    let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
+    let end = keyed(executor, "SELECT howdah.truncate_entries($1, $2), howdah.set_mode($1, NULL)");
+    call_all(executor, &groups, end.bind(relations::text_array(&names))).await?;
     Ok(tag)
 }
 
@@ -73,7 +76,12 @@ pub async fn reindex(executor: &mut Executor, text: &str, reindex: &ReindexStmt)
     let for_shard = |shard| NodeEnum::ReindexStmt(ReindexStmt { kind, relation: Some(shard), ..reindex.clone() });
     let for_shards = |shards: Vec<RangeVar>| shards.into_iter().map(for_shard).collect();
     if !is_schema {
-        return run_on_named(executor, text, &reindex.relation, for_shards).await;
+        let tag = run_on_named(executor, text, &reindex.relation, for_shards).await?;
+        if executor.in_transaction() {
+            let named = relations::describe(executor, &relations::names(&reindex.relation)).await?;
+            global_index::rebuild(executor, &named).await?;
+        }
+        return Ok(tag);
     }
     let tag = run_at_home(executor, &marked(text)).await?;
     let tables = relations::describe_query(executor, "howdah.placed_tables_in($1)", reindex.name.clone()).await?;

@@ -8,6 +8,7 @@ mod calls;
 mod change;
 mod database;
 mod distribute;
+mod global_index;
 mod index;
 mod maintenance;
 mod metadata;

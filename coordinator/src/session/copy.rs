@@ -37,7 +37,11 @@ impl Session {
             }
             CopyPlan::In(plan) => {
                 self.executor.transaction.open_implicitly();
-                Ok(format!("COPY {}", crate::copy::load(&mut self.executor, statement, &plan).await?))
+                if plan.has_global_index {
+                    self.executor.watch_indexes();
+                }
+                let count = crate::copy::load(&mut self.executor, statement, &plan).await?;
+                self.executor.apply_index_changes().await.map(|()| format!("COPY {count}"))
             }
         }
     }

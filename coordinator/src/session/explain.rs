@@ -9,6 +9,7 @@ use bytes::BufMut;
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::frame::{self, backend};
 use howdah_planner::Statement;
+use howdah_planner::indexed::Indexed;
 use howdah_planner::plan::{Command, Delivery, Input, StageWork};
 use pg_query::NodeEnum;
 use pg_query::protobuf::ExplainStmt;
@@ -23,6 +24,8 @@ struct Node {
     task_count: usize,
     #[serde(rename = "Query", skip_serializing_if = "String::is_empty")]
     query: String,
+    #[serde(rename = "Global Index", skip_serializing_if = "Option::is_none")]
+    global_index: Option<String>,
     #[serde(rename = "Stage", skip_serializing_if = "Option::is_none")]
     stage: Option<usize>,
     #[serde(rename = "Delivery", skip_serializing_if = "Option::is_none")]
@@ -49,6 +52,7 @@ impl Node {
         lines.push(format!("{:indent$}{arrow}{}", "", self.kind));
         let details = [
             self.stage.map(|stage| format!("Stage: {stage}")),
+            self.global_index.as_ref().map(|name| format!("Global Index: {name}")),
             Some(format!("Task Count: {}", self.task_count)),
             (!self.query.is_empty()).then(|| format!("Query: {}", self.query)),
             self.delivery.map(|delivery| format!("Delivery: {delivery}")),
@@ -108,14 +112,25 @@ impl Session {
         let analyses = option("analyze").is_some_and(|value| is_on(value.as_deref()));
 
         let (mut run, routed) = self.begin_query(query, &inner, analyses).await?;
-        let mut report =
-            Report { plan: self.outline(&routed, &mut run, &task_prefix).await?, rows: None, milliseconds: None };
+        let (mut looked_up, mut global_index) = (None, None);
+        if let Some(Indexed::LookUp(look_up)) = query.plan.indexed.as_deref() {
+            looked_up = self.executor.preview_look_up(look_up, &query.plan, &mut run).await?;
+            global_index = Some(look_up.name.clone());
+        }
+        let plan = self.outline(looked_up.as_ref().unwrap_or(&routed), &mut run, &task_prefix).await?;
+        run.bound = None;
+        let mut report = Report { plan: Node { global_index, ..plan }, rows: None, milliseconds: None };
         if analyses {
             let started = Instant::now();
-            let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::Run).await?;
-            self.executor.drain(&mut rows.flight).await?;
-            (report.rows, report.milliseconds) =
-                (Some(rows.count()), Some(started.elapsed().as_micros() as f64 / 1000.0));
+            let count = match self.executor.run_indexed(&query.plan, &mut run, &inner.formats, false).await? {
+                Some(held) => held.count,
+                None => {
+                    let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::Run).await?;
+                    self.executor.drain(&mut rows.flight).await?;
+                    rows.count()
+                }
+            };
+            (report.rows, report.milliseconds) = (Some(count), Some(started.elapsed().as_micros() as f64 / 1000.0));
         }
         self.end_query(query, &inner).await?;
 
@@ -149,6 +164,7 @@ impl Session {
             kind,
             task_count: routed.task_count(),
             query,
+            global_index: None,
             stage: None,
             delivery: None,
             task_plan: Vec::new(),

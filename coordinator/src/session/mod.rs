@@ -10,6 +10,7 @@ mod cursors;
 mod dispatch;
 mod explain;
 mod extended;
+mod indexed;
 mod named;
 mod prepare;
 mod query;

@@ -25,6 +25,12 @@ enum Rest {
     Held(Bytes),
 }
 
+impl Suspended {
+    pub fn held(command: Command, rows: Bytes) -> Self {
+        Suspended { command, rest: Rest::Held(rows) }
+    }
+}
+
 pub fn command_tag(command: Command, count: u64) -> String {
     let verb = match command {
         Command::Select => "SELECT",
@@ -44,6 +50,11 @@ fn is_attended(effects: &Effects) -> bool {
 impl Session {
     pub(super) async fn run_query(&mut self, query: &Query, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
         let (plan, prepared) = (&query.plan, &portal.prepared);
+        if plan.indexed.is_some()
+            && let Some(completion) = Box::pin(self.run_indexed(query, portal, manner)).await?
+        {
+            return Ok(completion);
+        }
         let (mut run, routed) = self.begin_query(query, portal, true).await?;
         let is_read = matches!(&routed, Routed::Fragment(placed) if placed.access == Access::Read);
         let limit = if prepared.columns.is_some() { manner.limit } else { 0 };
@@ -62,12 +73,7 @@ impl Session {
         }
         self.end_query(query, portal).await?;
         if limit > 0 {
-            return Box::pin(self.resume(
-                Suspended { command: plan.command, rest: Rest::Held(held.freeze()) },
-                portal,
-                limit,
-            ))
-            .await;
+            return Box::pin(self.resume(Suspended::held(plan.command, held.freeze()), portal, limit)).await;
         }
         Ok(Completion::Tag(command_tag(plan.command, rows.count())))
     }
@@ -79,6 +85,17 @@ impl Session {
         portal: &'a Portal,
         will_run: bool,
     ) -> SqlResult<(Execution<'a>, Routed<'a>)> {
+        let mut run = self.begin_run(query, portal, will_run).await?;
+        let routed = self.executor.route(&query.plan.step, query.plan.command, &mut run).await?;
+        Ok((run, routed))
+    }
+
+    pub(super) async fn begin_run<'a>(
+        &mut self,
+        query: &'a Query,
+        portal: &'a Portal,
+        will_run: bool,
+    ) -> SqlResult<Execution<'a>> {
         let current_row = match &query.plan.step {
             Step::CurrentOf(current) => Some(Box::pin(self.current_row(current)).await?),
             _ => None,
@@ -108,8 +125,10 @@ impl Session {
         if !plan.supplied.is_empty() {
             Box::pin(executor.supply(&mut run, &plan.supplied, will_run)).await?;
         }
-        let routed = executor.route(&plan.step, plan.command, &mut run).await?;
-        Ok((run, routed))
+        if plan.effects.changes_indexes {
+            executor.watch_indexes();
+        }
+        Ok(run)
     }
 
     /// Does what must follow a query's step.
@@ -117,6 +136,9 @@ impl Session {
         let effects = &query.plan.effects;
         if !effects.reference_targets.is_empty() {
             Box::pin(schema::after_reference_write(&mut self.executor)).await?;
+        }
+        if effects.changes_indexes {
+            Box::pin(self.executor.apply_index_changes()).await?;
         }
         if effects.administers {
             Box::pin(schema::after_administration(&mut self.executor)).await?;

@@ -14,7 +14,8 @@ use sha2::{Digest, Sha256};
 use std::time::Duration;
 
 const HAS_WRITTEN: &str = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL";
-const CAN_DEFER: &str = "SELECT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgdeferrable)";
+const CAN_DEFER: &str =
+    "SELECT EXISTS (SELECT FROM pg_catalog.pg_trigger WHERE tgdeferrable AND tgname <> 'howdah_batch_taken')";
 /// A function may have turned `synchronous_commit` off, and a decision that a crash undid would leave half a commit.
 const DECIDE: &str = "INSERT INTO howdah.decisions (token, schema_version) VALUES ($1, $2) \
     RETURNING pg_catalog.set_config('synchronous_commit', 'on', true)";

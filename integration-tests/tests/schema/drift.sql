@@ -4,7 +4,7 @@ WITH pairs AS (
     FROM pg_class shard JOIN pg_namespace n ON n.oid = shard.relnamespace
     JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_class'::regclass, shard.oid, 'pg_class'::regclass)
     JOIN pg_class shell ON shell.oid = d.refobjid
-    WHERE n.nspname ~ '^howdah_shard_' AND shard.relkind = 'r'
+    WHERE n.nspname ~ '^howdah_shard_\d' AND shard.relkind = 'r'
 ), facts (relation, fact) AS (
     SELECT oid, concat_ws(' ', relname, relowner, relpersistence, relrowsecurity, relforcerowsecurity, reloptions, relreplident)
     FROM pg_class
@@ -21,7 +21,7 @@ WITH pairs AS (
     UNION ALL
     SELECT conrelid, conname || pg_get_constraintdef(oid) FROM pg_constraint WHERE conname <> 'howdah_hash'
     UNION ALL
-    SELECT tgrelid, tgenabled::text || pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal AND tgname !~ '^howdah_'
+    SELECT tgrelid, tgenabled::text || pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal AND tgname !~* '^howdah_'
     UNION ALL
     SELECT polrelid, concat_ws(' ', polname, polcmd, polroles, pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
     FROM pg_policy

@@ -90,7 +90,8 @@ const PORTABLE_PREFIXES: &[&str] = &[
     "pg_lsn",
 ];
 const SEQUENCE_FUNCTIONS: &[&str] = &["nextval", "setval", "currval", "lastval"];
-const ADMINISTRATIVE_FUNCTIONS: &[&str] = &["create_distributed_table", "create_reference_table"];
+const ADMINISTRATIVE_FUNCTIONS: &[&str] =
+    &["create_distributed_table", "create_reference_table", "create_global_index"];
 /// Their values are object ids, which differ between groups. Text search names are looked up alike everywhere.
 const HOME_TYPES: &[&str] = &[
     "regclass",

@@ -213,7 +213,8 @@ impl Pinner<'_, '_> {
         Some(self.edits.render(is_independent.then(|| self.query.statement.expression(node))??))
     }
 
-    fn compared(self, node: &NodeEnum, column: &Column) -> Option<Pin> {
+    /// The one value with which a column is compared.
+    pub fn compared(self, node: &NodeEnum, column: &Column) -> Option<Pin> {
         let (of, sql_type) = (family(column.base_type), widest(column));
         if let Some(pin) = self.plain(node, column, sql_type) {
             return Some(pin);

@@ -35,6 +35,11 @@ impl Supplies {
             })
     }
 
+    /// The index of a parameter that follows all those so far.
+    pub fn end(&self) -> usize {
+        self.own + self.list.borrow().len()
+    }
+
     pub fn next_stage(&self) -> usize {
         self.stages.set(self.stages.get() + 1);
         self.stages.get()

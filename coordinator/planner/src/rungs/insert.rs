@@ -26,7 +26,7 @@ fn keeps_key(planner: &Planner, target: Sharded) -> bool {
 }
 
 /// `ON CONFLICT` and `RETURNING`.
-fn tail(planner: &Planner, insert: &Insert, edits: &Edits) -> Sql {
+pub fn tail(planner: &Planner, insert: &Insert, edits: &Edits) -> Sql {
     let tail = edits.render_clauses(insert.source.end..planner.query.statement.span().end);
     sql![if tail.0.is_empty() { "" } else { " " }, tail]
 }
@@ -61,12 +61,12 @@ pub fn by_rows(planner: &Planner) -> Result<Option<Step>, PlanError> {
 }
 
 /// The levels of `ON CONFLICT` and `RETURNING`, which follow the source's.
-fn tail_levels(planner: &Planner, insert: &Insert) -> Range<usize> {
+pub fn tail_levels(planner: &Planner, insert: &Insert) -> Range<usize> {
     let levels = &planner.query.levels;
     insert.level.map_or(levels.len(), |source| levels[source].end)..levels.len()
 }
 
-fn has_volatile_tail(planner: &Planner, insert: &Insert) -> bool {
+pub fn has_volatile_tail(planner: &Planner, insert: &Insert) -> bool {
     let query = planner.query;
     tail_levels(planner, insert).any(|level| query.levels[level].traits.volatile && !query.is_correlated(level))
 }
@@ -141,7 +141,7 @@ fn shard_to_shard(planner: &Planner, insert: &Insert, target: Sharded, position:
 }
 
 /// A query that gives the rows to insert, and the position among the inserted columns of each of its own.
-fn source_text(planner: &Planner, insert: &Insert) -> Result<(String, Vec<usize>), PlanError> {
+pub fn source_text(planner: &Planner, insert: &Insert) -> Result<(String, Vec<usize>), PlanError> {
     let (query, statement) = (planner.query, planner.query.statement);
     let columns = insert.known_columns()?;
     let with = statement.slice(0..insert.head.start);

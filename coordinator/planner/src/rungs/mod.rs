@@ -5,6 +5,7 @@ mod beside;
 mod clauses;
 pub mod cursors;
 mod gather;
+pub mod global_index;
 mod home;
 mod inputs;
 mod insert;
@@ -43,7 +44,7 @@ struct Planner<'q, 'a> {
 }
 
 /// `is_derived` says that the statement's use of `ctid` is the planner's own.
-pub fn plan(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<Step, PlanError> {
+fn plan(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<Step, PlanError> {
     let mut step = climb(query, supplies, is_derived)?;
     if supplies.has_stages() {
         stages::connect(&mut step, &mut Vec::new());
@@ -56,8 +57,7 @@ fn climb(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<Step, P
     if query.sharded().next().is_none() {
         return Ok(home::plan(query, edits));
     }
-    let on_shards = rewrite::relations::on_shards(query, edits);
-    let planner = Planner { query, supplies, edits, on_shards, flow: Flow::of(Pinner { query, edits }), is_derived };
+    let planner = Planner::new(query, supplies, edits, is_derived);
     if let Some(step) = insert::by_rows(&planner)? {
         return Ok(step);
     }
@@ -99,6 +99,11 @@ fn access(query: &Query) -> Access {
 }
 
 impl<'q, 'a> Planner<'q, 'a> {
+    fn new(query: &'q Query<'a>, supplies: &'q Supplies, edits: &'q Edits<'a>, is_derived: bool) -> Self {
+        let on_shards = rewrite::relations::on_shards(query, edits);
+        Planner { query, supplies, edits, on_shards, flow: Flow::of(Pinner { query, edits }), is_derived }
+    }
+
     fn on_many_shards(&self) -> Result<Step, PlanError> {
         let query = self.query;
         if !self.is_derived

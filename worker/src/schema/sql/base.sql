@@ -27,6 +27,8 @@ CREATE TABLE howdah.shards (
     relation oid,
     id bigint,
     shard oid NOT NULL UNIQUE,
+    min_hash int NOT NULL,
+    max_hash int NOT NULL,
     PRIMARY KEY (relation, id)
 );
 

@@ -58,6 +58,10 @@ BEGIN
                                          c.relname),
                                   'Run the ALTER TABLE as a statement of its own.');
         END IF;
+        PERFORM howdah.refuse('the distribution column of a table with a global index cannot be converted with USING',
+                              'Leave out USING, or drop the index first.')
+        FROM howdah.global_indexes(t.relation)
+        WHERE hints -> 'conversions' ? howdah.column_list(t.relation, ARRAY[t.key], '%s');
         PERFORM howdah.check_clockless(value) FROM jsonb_each_text(hints -> 'conversions');
         work := work || jsonb_build_object(
             'fills', howdah.fills(t, is_rewritten, hints), 'conversions', hints -> 'conversions',

@@ -88,11 +88,11 @@ BEGIN
 END $$;
 
 -- Records the table and makes this group's shards, as yet with no columns.
-CREATE FUNCTION howdah.register(key text, shell oid, plan jsonb, shard_ids bigint[]) RETURNS void
+CREATE FUNCTION howdah.register(key text, shell oid, plan jsonb, shards jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     c pg_class := (SELECT c FROM pg_class c WHERE oid = shell);
-    shard_id bigint;
+    s record;
     name text;
 BEGIN
     PERFORM howdah.check_key(key);
@@ -100,16 +100,16 @@ BEGIN
     VALUES (shell, (SELECT attnum FROM pg_attribute WHERE attrelid = shell AND attname = (plan ->> 'column')::name),
             plan ->> 'key_family', (plan ->> 'colocation')::bigint, c.relnatts);
     PERFORM howdah.check_table(shell);
-    FOREACH shard_id IN ARRAY shard_ids LOOP
-        name := format('%I.%I', howdah.ensure_shard_schema(shell, shard_id, (plan ->> 'namespace')::oid), c.relname);
+    FOR s IN SELECT * FROM jsonb_to_recordset(shards) r (id bigint, min_hash int, max_hash int) LOOP
+        name := format('%I.%I', howdah.ensure_shard_schema(shell, s.id, (plan ->> 'namespace')::oid), c.relname);
         EXECUTE format('CREATE %s TABLE %s (); ALTER TABLE %2$s OWNER TO %s',
                        CASE c.relpersistence WHEN 'u' THEN 'UNLOGGED' END, name, c.relowner::regrole);
-        INSERT INTO howdah.shards VALUES (shell, shard_id, name::regclass);
+        INSERT INTO howdah.shards VALUES (shell, s.id, name::regclass, s.min_hash, s.max_hash);
         PERFORM howdah.tie('pg_class', name::regclass, 'pg_class', shell);
     END LOOP;
     IF howdah.is_reference(shell) THEN
         PERFORM howdah.protect(key, shell);
-    ELSIF shard_ids <> '{}' THEN
+    ELSIF shards <> '[]' THEN
         PERFORM howdah.on_shards(shell, howdah.table_grants(shell, howdah.model_shard(shell)));
     END IF;
 END $$;
@@ -122,14 +122,13 @@ DECLARE
     shell oid := howdah.find(plan ->> 'name');
 BEGIN
     PERFORM howdah.set_mode(key, 'reconcile');
-    PERFORM howdah.register(key, shell, plan, ARRAY(SELECT id FROM jsonb_to_recordset(shards) s (id bigint)));
+    PERFORM howdah.register(key, shell, plan, shards);
     IF shards <> '[]' THEN
         PERFORM howdah.reconcile_columns(shell, NULL, NULL, path);
         PERFORM howdah.execute(howdah.alter_table(s.shard, ARRAY[format(
-            'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L)', howdah.hash_expression(shell), r.min_hash,
-                r.max_hash)]))
-        FROM jsonb_to_recordset(shards) r (id bigint, min_hash int, max_hash int)
-        JOIN howdah.shards s ON (s.relation, s.id) = (shell, r.id);
+            'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L OR howdah.admits_visitors(tableoid))',
+            howdah.hash_expression(shell), s.min_hash, s.max_hash)]))
+        FROM howdah.shards s WHERE s.relation = shell;
     END IF;
 END $$;
 

@@ -192,6 +192,7 @@ BEGIN
         'columns', howdah.column_facts(c.oid),
         'primary_key', coalesce(
             (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND NOT condeferrable), '{}'),
+        'indexing', howdah.index_facts(c.oid, writes),
         'references_itself', EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND confrelid = c.oid),
         'foreign_keys', ARRAY(SELECT json_build_object('parent', confrelid::int8, 'columns', conkey)
                               FROM pg_constraint WHERE conrelid = c.oid AND contype = 'f'),

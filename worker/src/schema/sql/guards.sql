@@ -105,7 +105,7 @@ RETURN format('%s TRIGGER %I',
               name);
 
 CREATE FUNCTION howdah.is_own_function(function oid) RETURNS boolean LANGUAGE sql STABLE
-RETURN (SELECT pronamespace = 'howdah'::regnamespace FROM pg_proc WHERE oid = function);
+RETURN (SELECT howdah.is_hidden(pronamespace::regnamespace::text) FROM pg_proc WHERE oid = function);
 
 -- Guards always fire. On a reference table, a foreign key from a shell must not act, since its shards' own keys do.
 -- Outside home nothing else acts either, since what it did at home arrives as captured rows. Statement triggers, which

@@ -178,6 +178,9 @@ BEGIN
         PERFORM howdah.note_command(mode, tag, temporary, permanent, NULL, path);
     END IF;
     IF mode IN ('statement', 'block') THEN
+        DELETE FROM howdah.lookup_indexes l USING pg_event_trigger_dropped_objects() d
+        WHERE d.object_type = 'index' AND d.object_name = l.name
+          AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = l.relation AND howdah.name_of(indexrelid) = l.name);
         WITH forgotten AS (
             DELETE FROM howdah.tables WHERE relation = ANY (ARRAY(
                 SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table'))

@@ -55,24 +55,16 @@ BEGIN
     END LOOP;
 END $$;
 
--- Each shard enforces these alone, which is enough only if conflicting rows have equal keys.
+-- A unique index without the shard key becomes a global index, which is checked by the end of each statement.
 CREATE FUNCTION howdah.check_uniqueness(relation oid, key int2) RETURNS void LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    unkeyed text;
 BEGIN
-    SELECT howdah.name_of(i.indexrelid) INTO unkeyed
-    FROM pg_index i LEFT JOIN pg_constraint c ON (c.conrelid, c.conindid, c.contype) = (relation, i.indexrelid, 'x')
-    WHERE i.indrelid = relation AND (i.indisunique OR i.indisexclusion) AND NOT EXISTS (
-        SELECT FROM generate_series(0, i.indnkeyatts - 1) n
-        WHERE i.indkey[n] = key
-          AND NOT EXISTS (SELECT FROM pg_collation WHERE oid = i.indcollation[n] AND NOT collisdeterministic)
-          AND (c.oid IS NULL OR (SELECT oprcanhash FROM pg_operator WHERE oid = c.conexclop[n + 1])));
-    IF FOUND THEN
-        PERFORM howdah.refuse(
-            format('"%s" cannot be enforced across the shards of table "%s"', unkeyed, howdah.name_of(relation)),
-            format('Include distribution column %s in each primary key, unique index and exclusion constraint.',
-                   howdah.column_list(relation, ARRAY[key], '"%s"')));
-    END IF;
+    PERFORM howdah.refuse(
+        format('"%s" cannot be enforced across the shards of table "%s"', howdah.name_of(i.indexrelid),
+               howdah.name_of(relation)),
+        format('Include distribution column %s in each exclusion constraint and deferrable key.',
+               howdah.column_list(relation, ARRAY[key], '"%s"')))
+    FROM pg_index i
+    WHERE i.indrelid = relation AND (i.indisexclusion OR NOT i.indimmediate) AND NOT howdah.is_keyed(i, key);
 END $$;
 
 CREATE FUNCTION howdah.check_distributed_table(t howdah.tables) RETURNS void LANGUAGE plpgsql STABLE AS $$

@@ -48,6 +48,10 @@ BEGIN
     EXECUTE statement;
     PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
     PERFORM howdah.check_table(shell);
+    PERFORM howdah.refuse('a unique index without the distribution column cannot be built concurrently',
+                          'Leave out CONCURRENTLY. Writes to the table then wait for the build.')
+    FROM pg_index i JOIN howdah.tables t ON t.relation = i.indrelid
+    WHERE i.indrelid = shell AND i.indexrelid <> ALL (known) AND i.indisunique AND NOT howdah.is_keyed(i, t.key);
     SELECT howdah.name_of(indexrelid), pg_get_indexdef(indexrelid) INTO name, definition
     FROM pg_index WHERE indrelid = shell AND indexrelid <> ALL (known);
     RAISE SQLSTATE 'HD002';

@@ -1,0 +1,1 @@
+../gateways/distribute.sql
