@@ -43,6 +43,7 @@ impl Executor {
         let mut flight = Flight::new(works.len(), cut, offer, is_checked);
         let keeps_copies = is_checked && works.len() > 1 && cut == Cut::None;
         for work in works {
+            self.attempt.has_effects |= work.writing != Writing::No;
             self.attempt.is_under_way |= work.has_effects() && work.origin != Origin::Aside;
             let (mut member, mut task) = self.board(work)?;
             task.schema_version = is_checked.then_some(self.planned.schema_version.0);

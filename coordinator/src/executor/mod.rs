@@ -89,6 +89,7 @@ struct Attempt {
     /// It has had effects or sent results, so it goes on even if the schema changes.
     is_under_way: bool,
     has_answered: bool,
+    has_effects: bool,
     is_query: bool,
     /// Nothing came before it in its transaction, so it can be rolled back and tried again.
     is_first: bool,
@@ -211,6 +212,10 @@ impl Executor {
     /// Whether a rollback would leave the client with no trace of the statement.
     pub fn is_repeatable(&self) -> bool {
         self.attempt.is_query && !self.attempt.has_answered
+    }
+
+    pub fn has_only_read(&self) -> bool {
+        self.is_repeatable() && !self.attempt.has_effects
     }
 
     /// Whether a schema change or a distributed commit has come between the statement's plan and its tasks.

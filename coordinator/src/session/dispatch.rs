@@ -82,8 +82,8 @@ impl Session {
         let was_refused = error.is(SqlState::SERIALIZATION_FAILURE) && !executor.is_under_way();
         let met_change = tries.was_blank && executor.is_repeatable() && may_be_stale(&error);
         // A read and DDL can take a table's locks in different orders of groups, where one PostgreSQL has just one lock.
-        let gave_way = tries.was_blank && !executor.is_under_way() && error.is(SqlState::DEADLOCK_DETECTED);
-        if !(gave_way || executor.was_overtaken() && (was_refused || met_change)) || tries.count > CHECKED_TRIES {
+        let gave_way = tries.was_blank && executor.has_only_read() && error.is(SqlState::DEADLOCK_DETECTED);
+        if !gave_way && (!executor.was_overtaken() || !(was_refused || met_change) || tries.count > CHECKED_TRIES) {
             return Err(error);
         }
         if tries.was_blank {
