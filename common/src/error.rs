@@ -35,6 +35,11 @@ impl SqlError {
         SqlError::Raised(state, message.into())
     }
 
+    /// The session must not go on as if it still had its advisory locks and temporary tables.
+    pub fn session_lost() -> Self {
+        Self::raised(SqlState::CRASH_SHUTDOWN, "terminating connection because its state in the home group was lost")
+    }
+
     pub fn code(&self) -> &str {
         match self {
             SqlError::Unsupported { .. } => SqlState::FEATURE_NOT_SUPPORTED.0,
@@ -105,6 +110,7 @@ impl SqlState {
     pub const STATEMENT_TOO_COMPLEX: Self = Self("54001");
     pub const OBJECT_NOT_IN_PREREQUISITE_STATE: Self = Self("55000");
     pub const QUERY_CANCELED: Self = Self("57014");
+    pub const CRASH_SHUTDOWN: Self = Self("57P02");
     pub const SYSTEM_ERROR: Self = Self("58000");
     /// What a shell's guard raises, because `WHEN OTHERS` cannot catch it. Clients see `0A000`.
     pub const GUARD: Self = Self("P0004");

@@ -4,7 +4,7 @@ use super::events::Unfinished;
 use super::flight::{Flight, Member};
 use super::{Executor, Origin, Work, Writing};
 use crate::link::LeaseId;
-use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
 use howdah_proto::tasks::request::Kind;
 use howdah_proto::tasks::{self, Cut, Opening, Task, UNSHARDED};
@@ -98,10 +98,8 @@ impl Executor {
     }
 
     pub fn open_lease(&mut self, group: GroupId, holding: Holding) -> SqlResult<LeaseId> {
-        if group == GroupId::HOME && self.leases.has_lost_parked(group) {
-            self.client.is_broken = true;
-            let message = "terminating connection because its state in the home group was lost";
-            return Err(SqlError::raised(SqlState::CONNECTION_FAILURE, message));
+        if self.leases.has_lost_parked(GroupId::HOME) {
+            return Err(SqlError::session_lost());
         }
         let id = self.transaction.id;
         let opening = Opening {
@@ -111,6 +109,7 @@ impl Executor {
             transaction: Some(tasks::Transaction { started: id.started, coordinator: id.coordinator.0 }),
             begins: holding == Holding::Transaction,
             session_number: self.leases.handle.number,
+            needs_parked: group == GroupId::HOME,
             login_version: self.login_version.0,
         };
         Ok(self.leases.open(self.coordinator.links.stream(group, &self.planned)?, opening))

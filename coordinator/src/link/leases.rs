@@ -30,6 +30,8 @@ pub struct Leases {
     serial: u32,
     /// The streams whose workers may have parked a connection for this session.
     dirtied: Vec<Arc<Link>>,
+    /// The groups in which a connection broke that may have been this session's own.
+    broken: Vec<GroupId>,
     /// Notifications that the client has yet to be sent.
     pub unsolicited: BytesMut,
 }
@@ -58,6 +60,7 @@ impl Leases {
             held: Vec::new(),
             serial: 0,
             dirtied: Vec::new(),
+            broken: Vec::new(),
             unsolicited: BytesMut::new(),
         }
     }
@@ -145,7 +148,12 @@ impl Leases {
 
     /// Waits for one thing to happen. It is safe to abandon.
     pub async fn receive(&mut self) -> Option<Interrupt> {
-        match self.inbox.recv().await? {
+        let inbound = self.inbox.recv().await?;
+        if let Inbound::Event(Event { lease, end: Some(End::Broken(_)), .. }) = &inbound {
+            let group = self.find(LeaseId(*lease)).map(|lease| lease.link.group);
+            self.broken.extend(group.filter(|&group| self.has_dirtied(group) && !self.broken.contains(&group)));
+        }
+        match inbound {
             Inbound::Event(event) => match self.held.iter_mut().find(|lease| lease.id.0 == event.lease) {
                 Some(lease) if lease.is_busy => lease.accept(event),
                 Some(lease) => {
@@ -172,13 +180,14 @@ impl Leases {
         self.dirtied.iter().any(|link| link.group == group)
     }
 
-    /// Whether a connection that the group kept for this session has gone with its stream.
+    /// Whether a connection that the group kept for this session has gone.
     pub fn has_lost_parked(&self, group: GroupId) -> bool {
-        self.dirtied.iter().any(|link| link.group == group && link.has_ended())
+        self.broken.contains(&group) || self.dirtied.iter().any(|link| link.group == group && link.has_ended())
     }
 
     pub fn give_up_parked(&mut self) {
         let session = self.session();
+        self.broken.clear();
         self.dirtied.drain(..).for_each(|link| link.send(0, Kind::EndSession(session)));
     }
 

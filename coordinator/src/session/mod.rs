@@ -29,7 +29,7 @@ use crate::transaction::Block;
 use crate::wire::{Client, Message, protocol_violation};
 use bytes::BufMut;
 use dispatch::Portal;
-use howdah_common::error::{SqlError, SqlResult};
+use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame::{self, backend, frontend};
 use howdah_common::ids::GroupId;
 use howdah_proto::tasks::Task;
@@ -126,7 +126,7 @@ impl Session {
             let is_owed_ready =
                 !self.is_skipping && matches!(tag, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL);
             if let Err(error) = outcome {
-                if self.executor.client.is_broken {
+                if self.executor.client.is_broken || error.is(SqlState::CRASH_SHUTDOWN) {
                     return Err(error);
                 }
                 Box::pin(self.fail()).await;

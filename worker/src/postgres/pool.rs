@@ -7,7 +7,7 @@ use super::admin::{self, Admin, PrepareError};
 use super::connection::{Connection, ConnectionError, split_login};
 use bytes::Bytes;
 use hashlink::LinkedHashMap;
-use howdah_common::error::{Diagnostic, SqlState};
+use howdah_common::error::{Diagnostic, SqlError, SqlState};
 use howdah_common::frame::{self, backend};
 use howdah_proto::tasks::{Opening, Transaction};
 use parking_lot::Mutex;
@@ -87,6 +87,8 @@ enum Found {
     Room(OwnedSemaphorePermit),
     /// Another session's, to be closed if that session will not miss it.
     Parked(Pooled),
+    /// The session's own has ended.
+    Lost,
     Nothing,
 }
 
@@ -138,11 +140,13 @@ impl Pool {
 
     fn find(&self, opening: &Opening, settings: &[u8]) -> Found {
         let mut waiting = self.waiting.lock();
-        if let Some(mut own) = waiting.parked.remove(&opening.session)
-            && own.is_sound()
-        {
+        if let Some(mut own) = waiting.parked.remove(&opening.session) {
             own.0.pinned = false;
-            return Found::Ready(own);
+            if own.is_sound() {
+                return Found::Ready(own);
+            } else if opening.needs_parked {
+                return Found::Lost;
+            }
         }
         if let Some(idle) = waiting.idle.get_mut(&opening.login) {
             loop {
@@ -183,6 +187,7 @@ impl Pool {
                 Found::Ready(pooled) => return Ok(pooled),
                 Found::Room(permit) => return self.open(opening, permit, schema_version).await,
                 Found::Parked(pooled) => self.close_unless_missed(pooled).await,
+                Found::Lost => return Err(AcquireError::Refused(SqlError::session_lost().into_diagnostic())),
                 Found::Nothing => tokio::select! {
                     () = self.returned.notified() => {}
                     Ok(permit) = self.slots.clone().acquire_owned() => {
