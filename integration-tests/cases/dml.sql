@@ -291,3 +291,70 @@ UPDATE users SET tenant_id = 13 WHERE (tenant_id, user_id) IN (SELECT tenant_id,
 UPDATE users SET tenant_id = (SELECT max(tenant_id) FROM projects), user_id = 40, email = 'q' WHERE tenant_id = 2 AND user_id = 1 RETURNING 1;
 UPDATE payments SET payment_id = payment_id + 0.6 + 3000 WHERE payment_id IN (300, 301) RETURNING *;
 UPDATE payments SET payment_id = '4000' WHERE payment_id = 302 RETURNING *;
+
+-- stages under REPEATABLE READ
+SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
+UPDATE payments SET payment_id = -payment_id WHERE amount < 0 RETURNING payment_id;
+SELECT payment_id FROM payments ORDER BY 1 LIMIT 3 FOR UPDATE;
+WITH d AS (DELETE FROM payments WHERE payment_id < 0 RETURNING *) SELECT count(*), (SELECT count(*) FROM payments) FROM d;
+
+-- stages with awkward names
+CREATE SCHEMA "We ird";
+CREATE TABLE "We ird"."Ta'b ""le" ("Ke y" int PRIMARY KEY, c1 text, kept int, howdah int, "order" int, gone int);
+ALTER TABLE "We ird"."Ta'b ""le" DROP gone;
+SELECT create_distributed_table('"We ird"."Ta''b ""le"', 'Ke y');
+INSERT INTO "We ird"."Ta'b ""le" SELECT n, n, n, n, n FROM generate_series(1, 9) n;
+UPDATE "We ird"."Ta'b ""le" SET "Ke y" = "Ke y" + 100, c1 = c1 || kept RETURNING *, c1;
+SELECT * FROM "We ird"."Ta'b ""le" ORDER BY "order" DESC LIMIT 2 FOR UPDATE;
+DECLARE "C c" CURSOR FOR SELECT c1 FROM "We ird"."Ta'b ""le" ORDER BY 1 FOR UPDATE;
+FETCH "C c";
+DELETE FROM "We ird"."Ta'b ""le" WHERE CURRENT OF "C c" RETURNING *;
+MERGE INTO "We ird"."Ta'b ""le" kept USING (VALUES ('22', 1), ('x', 2)) found (c1, number) ON kept.c1 = found.c1 WHEN MATCHED THEN UPDATE SET kept = number WHEN NOT MATCHED THEN INSERT VALUES (number, c1);
+WITH kept (c2, c1) AS (DELETE FROM "We ird"."Ta'b ""le" WHERE kept < 4 RETURNING c1, kept) SELECT * FROM kept;
+COPY (UPDATE "We ird"."Ta'b ""le" SET "Ke y" = -"Ke y" WHERE kept = 9 RETURNING *) TO STDOUT;
+COPY (SELECT * FROM "We ird"."Ta'b ""le" ORDER BY 1 LIMIT 1 FOR UPDATE) TO STDOUT;
+
+-- rows move together with those that refer to them
+CREATE TABLE tree (k int, id int, parent int, PRIMARY KEY (k, id), FOREIGN KEY (k, parent) REFERENCES tree);
+SELECT create_distributed_table('tree', 'k');
+INSERT INTO tree VALUES (1, 2, 1), (1, 1, NULL), (1, 3, 2);
+UPDATE tree SET k = 2 WHERE k = 1 RETURNING *;
+CREATE TABLE leaf (k int, id int, FOREIGN KEY (k, id) REFERENCES tree DEFERRABLE INITIALLY DEFERRED);
+SELECT create_distributed_table('leaf', 'k');
+INSERT INTO leaf VALUES (2, 1);
+UPDATE tree SET k = 5;
+UPDATE leaf SET k = 5;
+SET CONSTRAINTS ALL IMMEDIATE;
+SELECT * FROM leaf JOIN tree USING (k, id);
+
+-- a role that owns nothing moves and merges rows
+CREATE ROLE clerk;
+GRANT SELECT ON payments TO clerk;
+GRANT SELECT, INSERT, UPDATE, DELETE ON users TO clerk;
+GRANT SELECT (tenant_id, task_id, cost), UPDATE (cost) ON tasks TO clerk;
+SET LOCAL ROLE clerk;
+UPDATE users SET tenant_id = 13, user_id = tenant_id, email = email || tenant_id WHERE user_id = 1 RETURNING *;
+UPDATE tasks SET cost = 1 WHERE task_id = 1;
+SELECT tenant_id FROM tasks WHERE task_id = 1 ORDER BY 1 FOR UPDATE;
+MERGE INTO users u USING payments y ON u.email = y.currency WHEN MATCHED THEN DELETE WHEN NOT MATCHED AND payment_id = 1 THEN INSERT VALUES (1, 77, 'x');
+SELECT payment_id FROM payments WHERE false ORDER BY 1 LIMIT 1 FOR UPDATE;
+
+-- writes through views that rename, compute and nest
+CREATE VIEW people (id, org, address, shout, name) AS SELECT user_id, tenant_id, email, upper(u.name) || '!', name FROM users u WHERE active OR EXISTS (SELECT FROM notes WHERE note_id = user_id);
+CREATE VIEW first_people AS SELECT org, id, name AS nick, shout FROM people WHERE id < 8 ORDER BY id;
+CREATE VIEW cheap_plans AS SELECT * FROM plans WHERE tier < 2;
+INSERT INTO people VALUES (20, 1, 'a'), (20, 2, 'b') RETURNING *;
+INSERT INTO people AS p (address, org, id) SELECT name, tenant_id, 21 FROM tenants RETURNING p.*, id + 1;
+UPDATE people SET name = shout WHERE org = 3 OR id = 9 RETURNING shout, people.name, id::text;
+UPDATE first_people f SET (nick, id) = (email, id + 100) FROM users WHERE tenant_id = org AND user_id = id + 1 AND org < 4 RETURNING f.*, email;
+UPDATE people SET org = 13 WHERE id = 10 AND org = 1 RETURNING *;
+WITH gone AS (DELETE FROM first_people WHERE nick IS NULL RETURNING org, id) SELECT * FROM gone;
+DELETE FROM first_people WHERE org IN (SELECT tenant_id FROM payments WHERE payment_id < 3);
+UPDATE cheap_plans SET seats = seats + 1 RETURNING *;
+SELECT * FROM people WHERE org = 7 FOR UPDATE;
+SELECT task_id FROM open_tasks WHERE task_id = 2 FOR UPDATE;
+SELECT * FROM users LEFT JOIN (tenants JOIN plans USING (plan)) n USING (tenant_id);
+
+-- a view with a check option
+CREATE VIEW big_payments AS SELECT * FROM payments WHERE amount > 50 WITH CHECK OPTION;
+UPDATE big_payments SET amount = 0;

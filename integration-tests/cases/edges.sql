@@ -354,3 +354,12 @@ SELECT create_distributed_table('badges', 'tenant_id', colocate_with => 'tenants
 INSERT INTO badges VALUES (1, 'gold'), (2, 'gold');
 SELECT code, pg_typeof(code), count(*) FROM tenants LEFT JOIN badges USING (tenant_id) GROUP BY code;
 SELECT tenant_id, code FROM tenants LEFT JOIN badges USING (tenant_id) ORDER BY 1 LIMIT 4;
+
+-- a setting that makes = NULL a test for NULL
+SET LOCAL transform_null_equals = on;
+SELECT count(*) FROM tenants n LEFT JOIN payments y USING (tenant_id) WHERE y.amount = NULL;
+SELECT n.tenant_id FROM tenants n LEFT JOIN projects p USING (tenant_id) WHERE p.tenant_id = NULL;
+
+-- a setting under which arrays do not read back as they are written
+SET LOCAL array_nulls = off;
+SELECT tags FROM tasks WHERE task_id < 30 ORDER BY tenant_id, task_id;

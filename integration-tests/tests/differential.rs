@@ -136,27 +136,26 @@ async fn check(shape: Shape) {
     let mut failures = Vec::new();
 
     for (index, case) in chosen.iter().enumerate() {
-        for protocol in [Protocol::Simple, Protocol::Extended] {
-            let urls = twins.cluster.coordinator_urls();
-            let mut both = Comparison::open(&urls[index % urls.len()], twins.oracle.url(), protocol).await;
-            both.execute(&format!("SET citus.shard_count = {}", shape.shards)).await;
-            let outcome = case.run(both).await;
-            if outcome.is_err() && case.autocommit {
-                // The two sides may now hold different data.
-                twins = set_up(shape).await;
-            }
-            let complaint = match (outcome, refused.contains(&case.name)) {
-                (Ok(()), false) => continue,
-                (Ok(()), true) => "matches now: take it out of refused.txt".to_owned(),
-                (Err(difference), true) if difference.refused => continue,
-                (Err(difference), false) if difference.refused => {
-                    format!("is refused, but not in refused.txt\n{difference}")
-                }
-                (Err(difference), _) => format!("gets a wrong answer\n{difference}"),
-            };
-            failures.push(format!("== {} ({protocol:?}) {complaint}", case.name));
-            break;
+        // Two shapes have an even number of shards and two an odd one, so each case meets each protocol twice.
+        let protocol = [Protocol::Simple, Protocol::Extended][(index + shape.shards as usize) % 2];
+        let urls = twins.cluster.coordinator_urls();
+        let mut both = Comparison::open(&urls[index % urls.len()], twins.oracle.url(), protocol).await;
+        both.execute(&format!("SET citus.shard_count = {}", shape.shards)).await;
+        let outcome = case.run(both).await;
+        if outcome.is_err() && case.autocommit {
+            // The two sides may now hold different data.
+            twins = set_up(shape).await;
         }
+        let complaint = match (outcome, refused.contains(&case.name)) {
+            (Ok(()), false) => continue,
+            (Ok(()), true) => "matches now: take it out of refused.txt".to_owned(),
+            (Err(difference), true) if difference.refused => continue,
+            (Err(difference), false) if difference.refused => {
+                format!("is refused, but not in refused.txt\n{difference}")
+            }
+            (Err(difference), _) => format!("gets a wrong answer\n{difference}"),
+        };
+        failures.push(format!("== {} ({protocol:?}) {complaint}", case.name));
     }
     assert!(failures.is_empty(), "{} of {} cases failed\n\n{}\n", failures.len(), chosen.len(), failures.join("\n\n"));
 }

@@ -94,6 +94,8 @@ pub(crate) struct Relation {
     pub dependents: Vec<TableId>,
     /// The caller may insert into every column.
     pub may_insert: bool,
+    /// The caller may select every column, and so the system columns too.
+    pub may_select: bool,
     /// What reading it runs: policies, or the calls in a view.
     pub read_code: Code,
     /// What writing it runs besides: triggers, checks, defaults and index expressions, and those of its cascades.
@@ -168,6 +170,10 @@ pub(crate) struct View {
     pub may_select_a_column: bool,
     /// The definition gives the caller the rows and the errors that it gives the owner.
     pub same_rights: bool,
+    /// The same for these of `INSERT`, `UPDATE` and `DELETE`, which the caller may also apply to the view.
+    pub write_privileges: Vec<String>,
+    /// PostgreSQL would write the relation below it, with no trigger, default, check option or barrier in between.
+    pub is_plainly_updatable: bool,
     pub barrier: bool,
     /// It reads itself, through other views.
     pub is_recursive: bool,
@@ -272,6 +278,15 @@ impl Facts {
     /// Whether some name resolved to a temporary relation, so that no other session may use these facts.
     pub fn names_temporary_relation(&self) -> bool {
         self.relations.values().any(|relation| relation.temporary)
+    }
+}
+
+impl View {
+    pub fn allows(&self, privilege: &str) -> bool {
+        self.may_select
+            && self.same_rights
+            && !self.is_recursive
+            && self.write_privileges.iter().any(|it| it == privilege)
     }
 }
 

@@ -22,8 +22,8 @@ pub const REPORTED: [&str; 13] = [
     "TimeZone",
 ];
 /// What else the coordinator needs to know.
-pub const OBSERVED: [&str; 5] =
-    ["default_transaction_isolation", "extra_float_digits", "role", "search_path", "statement_timeout"];
+pub const OBSERVED: [&str; 6] =
+    ["array_nulls", "default_transaction_isolation", "extra_float_digits", "role", "search_path", "statement_timeout"];
 
 /// They differ from session to session, and change the meaning of no statement.
 const INCIDENTAL: [&str; 5] =

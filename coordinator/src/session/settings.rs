@@ -259,6 +259,13 @@ fn check_supported(settings: &Settings) -> SqlResult<()> {
         let hint = "Use UTF8. To load a file in another encoding, give COPY the ENCODING option.";
         return Err(SqlError::unsupported(format!("client encoding {encoding} is not supported"), hint));
     }
+    // Arrays travel between workers as text.
+    if settings.value("array_nulls") != "on" {
+        return Err(SqlError::unsupported(
+            "array_nulls cannot be turned off",
+            "Quote the elements that are the word NULL.",
+        ));
+    }
     if settings.value("standard_conforming_strings") != "on" {
         let hint = "Write strings that use backslash escapes as E'…'.";
         return Err(SqlError::unsupported("standard_conforming_strings cannot be turned off", hint));

@@ -3,6 +3,7 @@
 pub mod defaults;
 pub mod insert;
 mod sequences;
+mod view_targets;
 mod views;
 
 use crate::analysis::Query;
@@ -17,7 +18,10 @@ pub fn step(
     parameter_types: &mut Vec<u32>,
 ) -> Result<Option<Statement>, PlanError> {
     let mut edits = Edits::new(query.statement);
-    views::inline(query, &mut edits)?;
+    view_targets::rewrite(query, &mut edits)?;
+    if edits.is_empty() {
+        views::inline(query, &mut edits)?;
+    }
     if edits.is_empty() {
         defaults::spell_out(query, &mut edits)?;
     }

@@ -12,12 +12,14 @@ pub fn inline(query: &Query, edits: &mut Edits) -> Result<(), PlanError> {
     for (item, table) in query.tables() {
         let (name, Some(view)) = (&table.relation.name, &table.relation.view) else { continue };
         let mut below = view.reads.iter().filter_map(|id| query.context.database.tables.get(id));
-        if (table.is_target || table.is_locked) && below.clone().next().is_some() {
-            let what =
-                format!("view \"{name}\" reads a distributed or reference table, so it cannot be written or locked");
-            return refuse(what, "Name the table itself.");
+        if table.is_target {
+            continue;
         }
-        if below.all(|distribution| *distribution == Distribution::Reference) {
+        if table.is_locked && below.clone().next().is_some() && !view.allows("UPDATE") {
+            let what = format!("view \"{name}\" cannot lock a distributed or reference table with its owner's rights");
+            return refuse(what, "Grant UPDATE on the view and its tables, or name the table itself.");
+        }
+        if below.all(|distribution| *distribution == Distribution::Reference && !table.is_locked) {
             continue;
         }
         if !view.may_select_a_column {

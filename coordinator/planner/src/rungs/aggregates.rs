@@ -1,11 +1,11 @@
 //! Shards aggregate their own rows, and one group combines the partial groups and does the rest.
 
-use super::clauses::Clauses;
 use super::{Planner, inputs, pushdown, run};
 use crate::analysis::{Meaning, TOP, calls};
 use crate::locality::Driver;
 use crate::plan::{Access, Part, Sql, Step, Target};
 use crate::rewrite::keep_label;
+use crate::syntax::clauses::Clauses;
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tokens::Span;
 use crate::syntax::tree::{self, child, nodes};

@@ -1,11 +1,11 @@
 //! `WHERE CURRENT OF`, and the cursors that it names.
 
-use super::clauses::{Clauses, WriteClauses};
 use super::{Planner, access, beside};
 use crate::analysis::{Query, TOP};
 use crate::locality::Driver;
 use crate::locality::pins::row_hash;
 use crate::plan::{CurrentOf, Fragment, Part, Step, Supplied};
+use crate::syntax::clauses::{Clauses, WriteClauses};
 use crate::syntax::splice::sql;
 use crate::{PlanError, identifier};
 use howdah_common::ids::TableId;
@@ -41,7 +41,9 @@ pub(super) fn write(planner: &Planner, driver: &Driver, cursor: &str) -> Result<
 pub fn with_row_ids(query: &Query) -> Option<(String, TableId)> {
     let (top, statement) = (&query.levels[TOP], query.statement);
     let mut locked = query.sharded().filter(|it| it.table.is_locked && query.items[it.key.item].level == TOP);
-    let only = locked.next().filter(|it| locked.next().is_none() && !query.items[it.key.item].alias_hidden)?;
+    let only = locked.next().filter(|it| {
+        locked.next().is_none() && it.table.relation.may_select && !query.items[it.key.item].alias_hidden
+    })?;
     let from = Clauses::of(statement).filter(|_| top.open || !top.outputs.is_empty())?.from;
     let (list, rest) = (statement.slice(0..from), statement.slice(from..statement.span().end));
     let (hash, alias) = (row_hash(query, only), identifier(query.items[only.key.item].alias));

@@ -189,6 +189,8 @@ fn rejects_nulls(query: &Query, node: &NodeEnum) -> bool {
             let compares = ["=", "<>", "<", "<=", ">", ">=", "~~", "~~*"].contains(&&*name.name)
                 && calls::is_standard(&name, query.context.facts);
             match test.kind() {
+                // Under `transform_null_equals`, `a = NULL` is a test for NULL.
+                _ if [&test.lexpr, &test.rexpr].into_iter().filter_map(child).any(tree::is_null) => false,
                 AExprKind::AexprOp => compares && (is_column(&test.lexpr) || is_column(&test.rexpr)),
                 AExprKind::AexprIn | AExprKind::AexprOpAny | AExprKind::AexprLike | AExprKind::AexprIlike => {
                     compares && is_column(&test.lexpr)

@@ -1,14 +1,14 @@
 //! `SELECT … FOR UPDATE` and its like on many shards. It locks the rows that one PostgreSQL would, in the same order.
 
-use super::clauses::Clauses;
 use super::inputs::{self, Inputs};
 use super::merge_rows::{Limit, column_name, direction};
 use super::stages::{self, Stages};
-use super::{Planner, beside, run};
+use super::{Planner, beside, row_ids, run};
 use crate::analysis::{ItemId, Query, TOP, Term, Var};
 use crate::locality::pins::row_hash;
 use crate::locality::{Driver, equalities};
 use crate::plan::{Access, Input, Locking, Part, Sql, Step, Supplied, Target};
+use crate::syntax::clauses::Clauses;
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::nodes;
 use crate::{PlanError, identifier, refuse};
@@ -33,7 +33,10 @@ pub fn plan(planner: &Planner) -> Result<Option<Step>, PlanError> {
     let driver = drivers.iter().find(|driver| determines_each_row(query, driver));
     let inputs = beside::inputs(planner, driver.unwrap_or(first))?;
     let planned = match driver.filter(|_| locking_clauses(select).all(keeps_row_still)) {
-        Some(driver) => in_turn(planner, select, driver, inputs),
+        Some(driver) if top.is_limited() || driver.table.table.relation.may_select => {
+            row_ids::check_readable(driver.table.table)?;
+            in_turn(planner, select, driver, inputs)
+        }
         None if top.is_limited() => {
             return refuse(
                 "a query that locks the first rows of many shards must give at most one row for each row of a locked \
@@ -41,7 +44,7 @@ pub fn plan(planner: &Planner) -> Result<Option<Step>, PlanError> {
                 "Test the other tables with EXISTS, or filter on one shard key value.",
             );
         }
-        None => all_at_once(planner, select, first, inputs),
+        _ => all_at_once(planner, select, first, inputs),
     };
     match planned {
         Some(step) => Ok(Some(step)),

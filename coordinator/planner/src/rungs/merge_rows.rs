@@ -1,10 +1,10 @@
 //! Shards make finished rows, and one group applies `DISTINCT`, `ORDER BY` and `LIMIT` to them all.
 
-use super::clauses::Clauses;
 use super::{Planner, inputs, pushdown, run};
 use crate::analysis::{TOP, Term};
 use crate::locality::Driver;
 use crate::plan::{Access, Part, Sql, Step, Target};
+use crate::syntax::clauses::Clauses;
 use crate::syntax::splice::sql;
 use crate::syntax::tree::{self, child, nodes};
 use pg_query::protobuf::{LimitOption, SelectStmt, SortByDir, SortByNulls, a_const::Val};

@@ -2,7 +2,6 @@
 
 mod aggregates;
 mod beside;
-mod clauses;
 pub mod cursors;
 mod gather;
 pub mod global_index;

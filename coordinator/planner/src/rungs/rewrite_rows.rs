@@ -3,9 +3,8 @@
 //! The rows are locked and read with their new values. Those that stay in their shard are then updated by `ctid`, which
 //! the lock keeps valid. The others are deleted, and inserted into their new shards.
 
-use super::clauses::WriteClauses;
 use super::stages::{self, Kept, Stages};
-use super::{Planner, beside, inputs, run};
+use super::{Planner, beside, inputs, row_ids, run};
 use crate::analysis::{Meaning, Sharded, TOP, Write};
 use crate::expand::defaults;
 use crate::facts::Column;
@@ -13,6 +12,7 @@ use crate::locality::Driver;
 use crate::locality::pins::{row_hash, stored_hash};
 use crate::plan::{Access, Delivery, Input, Part, Sql, Step, Target};
 use crate::rewrite::relations::shard_name;
+use crate::syntax::clauses::WriteClauses;
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::{self, child, nodes};
 use crate::{PlanError, identifier, refuse};
@@ -45,6 +45,7 @@ pub fn plan(planner: &Planner, update: &UpdateStmt, driver: &Driver, keeps_key: 
         return beside::refuse_level(planner, TOP);
     }
     let relation = target.table.relation;
+    row_ids::check_readable(target.table)?;
     let rewrite = Rewrite {
         planner,
         write,

@@ -1,6 +1,6 @@
 //! A `ctid` names a row only together with its shard.
 
-use crate::analysis::{Meaning, Query, Sharded};
+use crate::analysis::{Meaning, Query, Sharded, Table};
 use crate::locality::pins::row_hash;
 use crate::syntax::splice::Edits;
 use crate::syntax::tokens::Span;
@@ -26,6 +26,16 @@ pub fn paired(query: &Query) -> Result<Option<String>, PlanError> {
         return refuse("ctid is not unique across shards", "Use the primary key, or filter on one shard key value.");
     }
     Ok(Some(edits.render_all().to_string()))
+}
+
+/// For a plan that finds rows again by their `ctid`, which column privileges do not cover.
+pub fn check_readable(table: Table) -> Result<(), PlanError> {
+    if table.relation.may_select {
+        return Ok(());
+    }
+    let what =
+        format!("on many shards this statement needs the privilege to select all of table \"{}\"", table.relation.name);
+    refuse(what, "Grant SELECT on the table, or filter on one shard key value.")
 }
 
 /// The table whose `ctid` an expression is, and its tokens.

@@ -154,6 +154,14 @@ BEGIN
         'is_recursive', EXISTS (SELECT FROM unnest(reads) below, howdah.named_by_rules(below) named
                                 WHERE named = view.oid AND (SELECT relkind = 'v' FROM pg_class WHERE oid = below)),
         'may_select', has_table_privilege(view.oid, 'SELECT'),
+        'write_privileges', ARRAY(
+            SELECT privilege FROM unnest('{INSERT,UPDATE,DELETE}'::text[]) privilege
+            WHERE has_table_privilege(view.oid, privilege) AND ('security_invoker' = ANY (options) OR NOT EXISTS (
+                SELECT FROM howdah.named_by_rules(view.oid) named
+                WHERE NOT (has_table_privilege(named, privilege) AND has_table_privilege(view.relowner, named, privilege))))),
+        'is_plainly_updatable', pg_relation_is_updatable(view.oid, false) <> 0 AND NOT view.relhastriggers
+            AND 'security_barrier' <> ALL (options) AND coalesce(view.reloptions::text, '') NOT LIKE '%check_option%'
+            AND NOT EXISTS (SELECT FROM pg_attrdef WHERE adrelid = view.oid),
         'may_select_a_column', has_any_column_privilege(view.oid, 'SELECT'),
         'same_rights', 'security_invoker' = ANY (options) OR pg_get_userbyid(view.relowner) = current_user OR NOT EXISTS (
             SELECT FROM howdah.named_by_rules(view.oid) named JOIN pg_class c ON c.oid = named
@@ -189,6 +197,7 @@ BEGIN
         'temporary', c.relpersistence = 't',
         'has_rules', c.relhasrules AND EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1'),
         'may_insert', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'INSERT'),
+        'may_select', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'SELECT'),
         'columns', howdah.column_facts(c.oid),
         'primary_key', coalesce(
             (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND NOT condeferrable), '{}'),

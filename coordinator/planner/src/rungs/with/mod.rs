@@ -6,7 +6,6 @@
 mod order;
 mod parts;
 
-use super::clauses::WriteClauses;
 use super::stages::{self, Kept, Stages};
 use super::{Planner, inputs};
 use crate::analysis::{ItemId, LevelId, Query};
@@ -14,6 +13,7 @@ use crate::expand::insert::Insert;
 use crate::locality::pins::row_hash;
 use crate::plan::Step;
 use crate::rewrite::relations;
+use crate::syntax::clauses::WriteClauses;
 use crate::syntax::splice::Edits;
 use crate::{PlanError, identifier, refuse};
 use parts::{Part, Parts};
@@ -118,11 +118,5 @@ fn skip_rows(query: &Query, level: LevelId, made: Vec<(Kept, usize)>, edits: &mu
         let made = rows.text_as("howdah_made", &(1..=row).map(|number| format!("howdah_{number}")).collect::<Vec<_>>());
         format!("NOT EXISTS (SELECT FROM {made} WHERE ROW(howdah_{place}, howdah_{row}) = ROW({identity}))")
     };
-    let tests = made.into_iter().map(test).collect::<Vec<_>>().join(" AND ");
-    if clauses.filter < clauses.returning {
-        edits.append(&(0..clauses.filter + 1), " (");
-        edits.append(&(0..clauses.returning), format!(") AND {tests} "));
-    } else {
-        edits.append(&(0..clauses.returning), format!(" WHERE {tests} "));
-    }
+    clauses.add_condition(&made.into_iter().map(test).collect::<Vec<_>>().join(" AND "), edits);
 }

@@ -60,6 +60,15 @@ impl WriteClauses {
         WriteClauses { target, from, filter, returning, end }
     }
 
+    pub fn add_condition(&self, condition: &str, edits: &mut Edits) {
+        if self.filter < self.returning {
+            edits.append(&(0..self.filter + 1), " (");
+            edits.append(&(0..self.returning), format!(") AND ({condition}) "));
+        } else {
+            edits.append(&(0..self.returning), format!(" WHERE {condition} "));
+        }
+    }
+
     /// The target and the items that are joined to it, as a `SELECT` lists them.
     pub fn relations(&self, edits: &Edits) -> Sql {
         let joined = (self.from < self.filter).then(|| edits.render_clauses(self.from + 1..self.filter));
