@@ -49,7 +49,7 @@ impl Generator {
     /// It tests a column of `own`, perhaps against one of `all`.
     fn condition(&mut self, own: &[String], all: &[String], depth: u32) -> String {
         let (column, constant) = (self.column(own), 1 + self.below(6));
-        match self.below(if depth == 0 { 8 } else { 15 }) {
+        match self.below(if depth == 0 { 8 } else { 16 }) {
             0..=3 => format!("{column} = {}", self.column(all)),
             4 | 5 => format!("{column} = {constant}"),
             6 => format!("{column} IN ({constant}, {})", 1 + self.below(6)),
@@ -59,6 +59,11 @@ impl Generator {
                 format!("({} {operator} {})", self.condition(own, all, depth - 1), self.condition(own, all, depth - 1))
             }
             11 | 12 => format!("{} ({})", self.pick(&["EXISTS", "NOT EXISTS"]), self.select(all, depth - 1)),
+            13 if own == all => {
+                let table = self.pick(&["a", "b", "elsewhere", "whole"]);
+                let (test, count) = if self.below(2) == 0 { ("=", 1) } else { ("IN", 3) };
+                format!("{column} {test} (SELECT {} FROM {table} ORDER BY 1 LIMIT {count})", self.pick(&["k", "v"]))
+            }
             _ => {
                 let (test, outer) = (self.pick(&["IN", "IN", "NOT IN"]), if self.below(3) == 0 { all } else { &[] });
                 format!("{column} {test} (SELECT k FROM ({}) s)", self.select(outer, depth - 1))

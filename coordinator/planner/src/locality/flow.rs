@@ -84,9 +84,7 @@ impl Flow {
 
     /// `a IN (SELECT b …)` acts as a join on `a = b`.
     fn add_membership(&mut self, query: &Query, condition: &Condition, link: &SubLink) -> Option<()> {
-        let is_in =
-            link.sub_link_type() == SubLinkType::AnySublink && matches!(tree::strings(&link.oper_name)[..], [] | ["="]);
-        let level = query.level_of(child(&link.subselect)?).filter(|_| is_in && has_standard_equality(query))?;
+        let level = query.level_of(child(&link.subselect)?).filter(|_| is_membership(query, link))?;
         let tested: Vec<_> = match child(&link.testexpr)? {
             NodeEnum::RowExpr(row) if !has_star(&row.args) => nodes(&row.args).collect(),
             single => vec![single],
@@ -138,11 +136,17 @@ pub fn equalities(query: &Query, condition: &Condition) -> Vec<(Var, Var)> {
     pairs
 }
 
+/// Whether a subquery is the right side of a plain `IN`.
+pub fn is_membership(query: &Query, link: &SubLink) -> bool {
+    let is_equality = matches!(tree::strings(&link.oper_name)[..], [] | ["="]) && has_standard_equality(query);
+    link.sub_link_type() == SubLinkType::AnySublink && is_equality
+}
+
 fn has_standard_equality(query: &Query) -> bool {
     calls::is_standard(&Name::new("", "="), query.context.facts)
 }
 
-fn hash_alike(query: &Query, a: Var, b: Var) -> bool {
+pub fn hash_alike(query: &Query, a: Var, b: Var) -> bool {
     let family = |var| query.origin(var).filter(|column| column.deterministic).map(|column| family(column.base_type));
     family(a).is_some() && family(a) == family(b)
 }

@@ -11,7 +11,7 @@ mod flow;
 pub mod pins;
 
 pub use driver::{Driver, is_unstable};
-pub use flow::{Flow, equalities};
+pub use flow::{Flow, equalities, hash_alike, is_membership};
 
 use crate::analysis::{LevelId, Query, Term, Var};
 use crate::syntax::tree::nodes;

@@ -24,11 +24,19 @@ pub fn renamed<'n>(names: impl Iterator<Item = &'n str>) -> String {
     names.zip(1..).map(|(name, number)| format!("c{number} AS {}", identifier(name))).collect::<Vec<_>>().join(", ")
 }
 
+/// What an input stands in for.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Table(ItemId),
+    Subquery(LevelId),
+}
+
 /// A fragment's text and inputs, as they are being collected.
 pub struct Inputs<'p, 'q, 'a> {
     planner: &'p Planner<'q, 'a>,
     pub edits: Edits<'a>,
     pub list: Vec<Input>,
+    pub origins: Vec<Origin>,
     /// For each level, whether it is inside an input.
     pub moved: Vec<bool>,
 }
@@ -39,6 +47,7 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
             planner,
             edits: planner.on_shards.clone(),
             list: Vec::new(),
+            origins: Vec::new(),
             moved: vec![false; planner.query.levels.len()],
         }
     }
@@ -58,6 +67,7 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
         let input = scan(self.planner, item, table)?;
         relations::substitute(query, item, table, Part::Input(self.list.len()).into(), &mut self.edits);
         self.list.push(input);
+        self.origins.push(Origin::Table(item));
         if query.as_sharded(item).is_none() {
             relations::detach_references_to(query, item, &mut self.edits)?;
         }
@@ -87,6 +97,7 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
         self.edits.replace(span, sql!["SELECT ", list, " FROM ", Part::Input(self.list.len()), " AS result"]);
         self.moved[query.inside(level)].fill(true);
         self.list.push(whole(source, columns));
+        self.origins.push(Origin::Subquery(level));
         Ok(true)
     }
 }

@@ -1,6 +1,6 @@
 //! `INSERT` into a distributed table: row by row, shard to shard, or from a source whose rows are sent by hash.
 
-use super::inputs::{Inputs, whole};
+use super::inputs::{Inputs, numbered, whole};
 use super::modify::refuse_key_change;
 use super::one_shard::{assigned_keys, keeps_hash};
 use super::{Planner, access, beside, deferring_refusal, pushdown, run};
@@ -88,12 +88,11 @@ pub fn from_source(planner: &Planner) -> Result<Step, PlanError> {
         return Ok(inputs.into_step(shards));
     }
     let (text, kept) = source_text(planner, &insert)?;
-    let columns: Vec<_> = kept.iter().map(|position| format!("c{}", position + 1)).collect();
-    let hash = stored_hash(format!("c{}", position + 1), target.key_column());
+    let columns = numbered(kept.len());
+    let hash =
+        stored_hash(format!("c{}", kept.partition_point(|&earlier| earlier < position) + 1), target.key_column());
     let list = columns.join(", ");
-    let source = with_projection(planner.subplan(&text)?, &|rows| {
-        sql!["SELECT ", &*list, ", ", hash.clone(), " FROM (", rows, ") AS source (", &*list, ")"]
-    });
+    let source = with_hash(planner.subplan(&text)?, columns.len(), &hash);
 
     let edits = &inputs.edits;
     let listed = query.statement.tokens.items(insert.column_list.start);
@@ -179,8 +178,16 @@ pub fn source_text(planner: &Planner, insert: &Insert) -> Result<(String, Vec<us
     Ok((text, kept))
 }
 
+/// Appends a hash to a read's rows. It calls their columns `c1`, `c2` and so on.
+pub fn with_hash(step: Step, width: usize, hash: &Sql) -> Step {
+    let list = numbered(width).join(", ");
+    with_projection(step, &|rows| {
+        sql!["SELECT ", &*list, ", ", hash.clone(), " FROM (", rows, ") AS source (", &*list, ")"]
+    })
+}
+
 /// Passes a read's rows through a query that works row by row.
-pub fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
+fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
     match step {
         Step::Run(fragment @ Fragment { access: Access::Read, .. }) => {
             Step::Run(Fragment { sql: project(fragment.sql), ..fragment })

@@ -1,6 +1,6 @@
 //! `MERGE` on many shards. Each source row must meet all its matches, and be inserted at most once.
 
-use super::insert::with_projection;
+use super::insert::with_hash;
 use super::modify::{self, refuse_key_change};
 use super::one_shard::{Stored, inserted_keys, keeps_hash};
 use super::stages::{Kept, Stages};
@@ -211,12 +211,9 @@ impl<'a> Merge<'_, '_, 'a> {
     fn repartitioned(&self, layout: &Layout, key: Var) -> Result<Step, PlanError> {
         let query = self.planner.query;
         let (source, needed) = self.source(layout)?;
-        let list = inputs::numbered(needed.len()).join(", ");
         let position = needed.iter().take_while(|&&column| column != key.column).count();
         let hash = compared_hash(&format!("c{}", position + 1), self.target.key_column());
-        let source = with_projection(source, &|rows| {
-            sql!["SELECT ", &*list, ", ", hash.clone(), " FROM (", rows, ") AS source (", &*list, ")"]
-        });
+        let source = with_hash(source, needed.len(), &hash);
         let columns = needed.iter().map(|&column| query.items[layout.item].columns[column].to_owned()).collect();
         let input = Input { delivery: Delivery::ByHash, ..inputs::whole(source, columns) };
 

@@ -3,6 +3,7 @@
 mod aggregates;
 mod beside;
 pub mod cursors;
+mod dividing;
 mod gather;
 pub mod global_index;
 mod home;

@@ -1,7 +1,7 @@
 //! `UPDATE` and `DELETE` on many shards.
 
 use super::one_shard::{Stored, assigned_keys, keeps_hash};
-use super::{Planner, access, beside, cursors, rewrite_rows};
+use super::{Planner, access, beside, cursors, dividing, rewrite_rows};
 use crate::analysis::{Sharded, TOP, Var, Write};
 use crate::locality::{Driver, equalities};
 use crate::plan::Step;
@@ -33,7 +33,10 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
 
 /// Each of the driver's shards runs the whole statement.
 pub fn in_place(planner: &Planner, driver: &Driver) -> Result<Step, PlanError> {
-    let inputs = beside::inputs(planner, driver)?;
+    let mut inputs = beside::inputs(planner, driver)?;
+    if driver.table.table.is_target {
+        dividing::divide_one(planner, driver.table.key, &mut inputs);
+    }
     let sql = inputs.edits.render_all();
     Ok(beside::fragment(planner, driver, inputs, sql, access(planner.query)))
 }
