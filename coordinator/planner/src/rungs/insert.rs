@@ -187,7 +187,7 @@ pub fn with_hash(step: Step, width: usize, hash: &Sql) -> Step {
 }
 
 /// Passes a read's rows through a query that works row by row.
-fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
+pub fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
     match step {
         Step::Run(fragment @ Fragment { access: Access::Read, .. }) => {
             Step::Run(Fragment { sql: project(fragment.sql), ..fragment })
