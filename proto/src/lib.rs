@@ -26,6 +26,16 @@ pub mod tasks {
     /// How many bytes a lease may have in flight in each direction, so that a slow client stalls nobody else.
     pub const WINDOW: u32 = 512 << 10;
 
+    /// Rows go to a scratch table in batches of about this size.
+    pub const BATCH_BYTES: usize = 64 << 10;
+
+    /// The position of the range that a row belongs to by its last value. The ranges are in order.
+    pub fn range_of(ranges: &[HashRange], row: &[u8]) -> Option<usize> {
+        let hash = i32::from_be_bytes(*row.last_chunk()?);
+        let position = ranges.partition_point(|range| range.max < hash);
+        ranges.get(position).is_some_and(|range| range.min <= hash).then_some(position)
+    }
+
     /// Shards share bits, which can only make a task wait for a commit that it need not have.
     pub fn shard_bit(shard: u32) -> u64 {
         1 << (shard % 63)

@@ -54,6 +54,11 @@ impl Cluster {
         reply.into_inner().addresses.into_iter().map(|(group, at)| Ok((GroupId(group), self.worker_at(at)?))).collect()
     }
 
+    /// A connection of its own, with no deadline, for a stream that must hold up no other call.
+    pub async fn connect_to_worker(&self, address: &str) -> anyhow::Result<WorkerClient<Channel>> {
+        Ok(WorkerClient::new(self.identity.endpoint(address)?.connect().await?))
+    }
+
     fn worker_at(&self, address: String) -> anyhow::Result<WorkerClient<Channel>> {
         let mut workers = self.workers.lock();
         if !workers.contains_key(&address) {

@@ -3,6 +3,7 @@
 mod cluster;
 pub mod commit;
 mod config;
+mod exchange;
 pub mod postgres;
 pub mod schema;
 mod service;
@@ -32,6 +33,7 @@ struct Worker {
     pool: Arc<Pool>,
     gate: Gate,
     deciders: Deciders,
+    intakes: exchange::Intakes,
     /// The newest schema version that may have been committed here.
     schema_version: AtomicU64,
     /// Set once every transaction that was prepared before this start has been finished.
@@ -79,6 +81,7 @@ async fn serve(config: &Config, identity: NodeIdentity, supervisor: &Supervisor)
         admin,
         gate: Gate::new(registration.era),
         deciders: Deciders::default(),
+        intakes: exchange::Intakes::default(),
         schema_version: AtomicU64::new(registration.schema_version),
         recovered: SetOnce::new(),
     });

@@ -5,7 +5,7 @@ use futures::StreamExt;
 use futures::stream::Map;
 use howdah_proto::tasks::worker_server::{self, WorkerServer};
 use howdah_proto::tasks::{
-    self as proto, Empty, Event, Health, Name, PreparedName, PreparedNames, Resolution, RoleReply, Wait, Waits,
+    self as proto, Batch, Empty, Event, Health, Name, PreparedName, PreparedNames, Resolution, RoleReply, Wait, Waits,
 };
 use std::sync::Arc;
 use tokio_postgres::Row;
@@ -39,6 +39,14 @@ impl worker_server::Worker for Service {
         let (events, outgoing) = tokio::sync::mpsc::unbounded_channel();
         tokio::spawn(tasks::serve(self.0.clone(), request.into_inner(), events));
         Ok(Response::new(UnboundedReceiverStream::new(outgoing).map(Ok)))
+    }
+
+    async fn deliver(&self, request: Request<Streaming<Batch>>) -> Result<Response<Empty>, Status> {
+        let mut batches = request.into_inner();
+        while let Some(batch) = batches.message().await? {
+            self.0.intakes.feed(batch).await.map_err(unavailable)?;
+        }
+        Ok(Response::new(Empty {}))
     }
 
     async fn resolve(&self, request: Request<PreparedName>) -> Result<Response<Resolution>, Status> {

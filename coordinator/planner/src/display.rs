@@ -13,6 +13,7 @@ impl Display for Sql {
                 Part::ShardSchema(_) => {}
                 Part::Parameter(index) => write!(f, "${}", index + 1)?,
                 Part::Input(index) => write!(f, "{{input {}}}", index + 1)?,
+                Part::EachShard(sql) => write!(f, "{{each shard: {sql}}}")?,
             }
             after_schema = matches!(part, Part::ShardSchema(_));
         }
@@ -45,6 +46,7 @@ impl Display for Target {
         match self {
             Target::Home => f.write_str("Home"),
             Target::AnyGroup => f.write_str("Any group"),
+            Target::Buckets => f.write_str("Every group"),
             Target::Shards { keys: None, .. } => f.write_str("All shards"),
             Target::Shards { keys: Some(keys), .. } => write!(f, "Shards of {keys}"),
         }
@@ -73,6 +75,11 @@ fn write_step(step: &Step, indent: usize, f: &mut Formatter<'_>) -> Result {
             return write_inputs(&current.write.inputs, indent + 2, f);
         }
         Step::Kept(stage) => return write!(f, "Rows of stage {}", stage.number),
+        Step::Spread { step, otherwise } => {
+            f.write_str("In one snapshot: ")?;
+            write_step(step, indent, f)?;
+            otherwise
+        }
         Step::IfOneShard { keys, sql, inputs, otherwise, .. } => {
             write!(f, "One shard of {keys}: {sql}")?;
             write_inputs(inputs, indent + 2, f)?;
@@ -115,6 +122,7 @@ fn write_inputs(inputs: &[Input], indent: usize, f: &mut Formatter<'_>) -> Resul
         let delivery = match input.delivery {
             Delivery::Whole => "",
             Delivery::ByHash => " by hash",
+            Delivery::Partitioned => " partitioned",
         };
         write!(f, "\n{:indent$}Input {} ({}){delivery}: ", "", index + 1, input.columns.join(", "))?;
         write_step(&input.source, indent, f)?;

@@ -120,6 +120,12 @@ pub enum Step {
     /// The rows of a stage that has run. It stands only as the source of an input.
     Kept(Arc<Stage>),
     CurrentOf(Box<CurrentOf>),
+    /// Runs the read `step` with one snapshot for all its fragments, however deep. Whole inputs with equal sources are
+    /// computed once. Runs `otherwise` where the transaction cannot be given such a snapshot, as after it has written.
+    Spread {
+        step: Box<Step>,
+        otherwise: Box<Step>,
+    },
 }
 
 /// An `UPDATE` or `DELETE` of a cursor's current row. It runs on that row's shard.
@@ -216,6 +222,8 @@ pub enum Target {
     Home,
     /// Any one group: the fragment reads only inputs and reference tables.
     AnyGroup,
+    /// Every group, each with a share of the hashes. The fragment reads only inputs and reference tables.
+    Buckets,
     /// Each shard that owns one of `keys`, or all of them. At least one shard runs, even when no key is given.
     Shards {
         colocation: ColocationId,
@@ -240,6 +248,8 @@ pub enum Delivery {
     /// The source has one more column after `columns`, an `int4` hash that is never NULL. Each shard sees the rows
     /// in its range, in the source's order, and a shard with none does not run.
     ByHash,
+    /// The same for shards or buckets, but in any order, and every copy runs: no shard is pruned.
+    Partitioned,
 }
 
 /// SQL text with holes that are filled for each task.
@@ -256,6 +266,25 @@ pub enum Part {
     Parameter(usize),
     /// A parenthesised `SELECT` of one of the fragment's inputs. It needs an alias.
     Input(usize),
+    /// The parenthesised `UNION ALL` of this read over a group's shards. It needs an alias. A fragment that has one runs
+    /// once in each group, and outside it sees the rows of all those shards in an input that is divided.
+    EachShard(Sql),
+}
+
+impl Sql {
+    pub fn runs_per_group(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::EachShard(_)))
+    }
+
+    /// Calls `visit` on every part that holds no others.
+    pub(crate) fn for_each_part(&mut self, visit: &mut dyn FnMut(&mut Part)) {
+        for part in &mut self.0 {
+            match part {
+                Part::EachShard(inner) => inner.for_each_part(visit),
+                part => visit(part),
+            }
+        }
+    }
 }
 
 /// Values of a shard key.

@@ -30,13 +30,13 @@ impl Executor {
         if has_fixed_snapshot {
             Box::pin(self.fix_snapshot(&works)).await?;
         }
-        self.send(works, if has_fixed_snapshot { Cut::None } else { cut })
+        self.send(works, if has_fixed_snapshot || self.spread.holds_locks() { Cut::None } else { cut })
     }
 
     /// As [`Executor::launch`], with no regard for the transaction's isolation.
     pub fn send(&mut self, works: Vec<Work>, cut: Cut) -> SqlResult<Flight> {
         let cut = if works.len() > 1 { cut } else { Cut::None };
-        let is_checked = !self.attempt.is_under_way;
+        let is_checked = !self.attempt.is_under_way && !self.spread.holds_locks();
         // A declined offer is undone by a rollback.
         let may_undo = self.attempt.is_first && is_checked && works.iter().all(|work| !work.dirties);
         let offer = (cut != Cut::None && may_undo).then(|| self.coordinator.offers.stamp()).flatten();
@@ -61,6 +61,10 @@ impl Executor {
     fn board(&mut self, work: Work) -> SqlResult<(Member, Box<Task>)> {
         let Work { group, origin, statements, writing, shards, dirties, counts_in_row } = self.watched(work);
         let mut task = Box::new(Task { statements, shards: shards | UNSHARDED, dirties, ..Task::default() });
+        if let Some(lease) = self.spread.lease(group) {
+            task.settings = Some(self.settings.encoded());
+            return Ok((Member::new(lease, group, origin), task));
+        }
         let is_new = self.transaction.participant(group).is_none();
         if is_new && self.transaction.is_open() && origin.joins() {
             let lease = self.open_lease(group, Holding::Transaction)?;

@@ -48,6 +48,8 @@ pub struct Member {
     pub is_suspended: bool,
     /// How many bytes of `COPY` data PostgreSQL has taken.
     pub credit: u64,
+    /// The size of the rows that it sent straight to other workers.
+    pub diverted_bytes: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -117,6 +119,7 @@ impl Member {
             proposal: None,
             is_suspended: false,
             credit: 0,
+            diverted_bytes: 0,
         }
     }
 
@@ -235,6 +238,10 @@ impl Executor {
 
     pub(super) fn conclude(&mut self, member: &mut Member, end: End) -> SqlResult<()> {
         member.state = if matches!(end, End::Stale(_)) { State::Refused } else { State::Ended };
+        if let End::Done(done) = &end {
+            member.diverted_bytes = done.diverted_bytes;
+            self.trace.iter_mut().for_each(|trace| trace.note_end(member.lease));
+        }
         match end {
             End::Done(_) if member.writing == Writing::Rows && member.count > 0 => {
                 self.transaction.note_written(member.group)

@@ -6,6 +6,8 @@
 mod agreement;
 mod call;
 mod carrier;
+mod delivered;
+mod delivery;
 mod events;
 mod faults;
 mod flight;
@@ -21,9 +23,11 @@ mod scratch;
 mod settings;
 mod shapes;
 mod spool;
+mod spread;
 mod stages;
 mod steps;
 mod supplied;
+mod trace;
 mod types;
 mod work;
 
@@ -38,6 +42,7 @@ pub use settings::{OBSERVED, REPORTED, Settings};
 pub use shapes::Shapes;
 pub use stages::Staged;
 pub use steps::{Execution, Usage};
+pub use trace::{Moved, Trace};
 pub use work::{Formats, Origin, Work, Writing, fixed, statement};
 
 use crate::Coordinator;
@@ -76,6 +81,9 @@ pub struct Executor {
     /// The tasks that have not ended, and those of them that [`Executor::start`] began.
     unfinished: Vec<events::Unfinished>,
     started: Vec<Flight>,
+    spread: spread::Spread,
+    /// Present while a statement is measured.
+    pub trace: Option<Box<Trace>>,
     horizons: BTreeMap<GroupId, global_index::Horizon>,
 }
 
@@ -123,6 +131,8 @@ impl Executor {
             names: scope::Names::default(),
             unfinished: Vec::new(),
             started: Vec::new(),
+            spread: spread::Spread::default(),
+            trace: None,
             horizons: BTreeMap::new(),
             coordinator,
         }
@@ -178,6 +188,8 @@ impl Executor {
         if is_first {
             self.transaction.renew(self.coordinator.new_transaction(began), self.settings.clone());
         }
+        self.end_spread();
+        self.trace = None;
         let deadline = self.settings.statement_timeout.map(|timeout| Instant::now() + timeout);
         self.attempt = Attempt { began, deadline, is_first, ..Attempt::default() };
         self.planned = self.coordinator.view();
@@ -190,6 +202,7 @@ impl Executor {
     }
 
     pub fn end_statement(&mut self) {
+        self.end_spread();
         if !self.transaction.is_open() {
             self.drop_scratch_tables();
         }

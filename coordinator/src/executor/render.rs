@@ -1,6 +1,6 @@
 //! Fills the holes in a fragment's SQL for one group.
 
-use super::inputs::Delivered;
+use super::delivered::Delivered;
 use super::route::{Place, Placed};
 use super::types::TypeMap;
 use super::{Execution, Formats, statement};
@@ -47,6 +47,11 @@ impl<'a> Renderer<'a> {
     }
 
     pub fn sql(&mut self, sql: &Sql, shard: Option<&Shard>) {
+        self.sql_over(sql, shard, &[]);
+    }
+
+    /// Writes it for one shard, or else for all of these at once.
+    fn sql_over(&mut self, sql: &Sql, shard: Option<&Shard>, shards: &[Shard]) {
         for part in &sql.0 {
             match *part {
                 Part::Text(ref text) => self.text(text),
@@ -63,7 +68,20 @@ impl<'a> Renderer<'a> {
                     let first = self.number(Source::Input(index), input.arrays());
                     input.write(&mut self.text, first, shard);
                 }
+                Part::EachShard(ref inner) => {
+                    self.text("(");
+                    self.arms(inner, shard.into_iter().chain(shards));
+                    self.text(")");
+                }
             }
+        }
+    }
+
+    fn arms<'s>(&mut self, sql: &Sql, shards: impl Iterator<Item = &'s Shard>) {
+        for (index, shard) in shards.enumerate() {
+            self.text(if index == 0 { "SELECT * FROM (" } else { " UNION ALL SELECT * FROM (" });
+            self.sql(sql, Some(shard));
+            self.text(") AS shard");
         }
     }
 
@@ -72,12 +90,11 @@ impl<'a> Renderer<'a> {
         if place.shards.len() <= 1 && placed.recheck.is_none() {
             return self.sql(placed.sql, place.shards.first());
         }
-        // A recheck has an arm of its own, which gives no rows.
-        for (index, shard) in place.shards.iter().chain(placed.recheck.and(place.shards.first())).enumerate() {
-            self.text(if index == 0 { "SELECT * FROM (" } else { " UNION ALL SELECT * FROM (" });
-            self.sql(placed.sql, Some(shard));
-            self.text(") AS shard");
+        if placed.sql.runs_per_group() {
+            return self.sql_over(placed.sql, None, &place.shards);
         }
+        // A recheck has an arm of its own, which gives no rows.
+        self.arms(placed.sql, place.shards.iter().chain(placed.recheck.and(place.shards.first())));
         if let Some(recheck) = placed.recheck {
             self.text(" WHERE ");
             self.sql(recheck, None);
@@ -109,7 +126,7 @@ impl<'a> Renderer<'a> {
             let message = format!("a statement on a distributed table can have at most {} parameters", u16::MAX);
             return Err(SqlError::raised(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
         }
-        let is_unique = self.inputs.iter().any(Delivered::is_scratch);
+        let is_unique = self.inputs.iter().any(Delivered::needs_own_plan);
         Ok(statement(&self.text, &self.parameters, formats, if is_unique { 0 } else { self.run.reuse }))
     }
 

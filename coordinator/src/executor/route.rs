@@ -6,7 +6,7 @@ use super::{Execution, Executor, Formats, Origin, Work};
 use howdah_common::catalog::{Colocation, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId};
-use howdah_planner::plan::{Access, Command, CurrentOf, Input, Keys, Sql, Stage, Step, Target};
+use howdah_planner::plan::{Access, Command, CurrentOf, Delivery, Input, Keys, Sql, Stage, Step, Target};
 use howdah_proto::tasks::{UNSHARDED, shard_bit};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,6 +23,11 @@ pub enum Routed<'a> {
     /// Each stage is routed when its turn comes.
     Staged(Staged<'a>),
     Kept(&'a Stage),
+    /// Either is routed once it is known whether the groups can share a snapshot.
+    Spread {
+        step: &'a Step,
+        otherwise: &'a Step,
+    },
 }
 
 /// A fragment, and where it runs.
@@ -58,7 +63,7 @@ impl Routed<'_> {
         match self {
             Routed::Fragment(placed) => placed.places.iter().map(|place| place.tasks().count()).sum(),
             Routed::Rows { shards, .. } => shards.len(),
-            Routed::Staged(_) | Routed::Kept(_) => 0,
+            Routed::Staged(_) | Routed::Kept(_) | Routed::Spread { .. } => 0,
         }
     }
 
@@ -66,13 +71,17 @@ impl Routed<'_> {
     pub fn only_group(&self) -> Option<GroupId> {
         match self {
             Routed::Fragment(Placed { places, inputs: [], .. }) if places.len() == 1 => Some(places[0].group),
-            Routed::Fragment(_) | Routed::Staged(_) | Routed::Kept(_) => None,
+            Routed::Fragment(_) | Routed::Staged(_) | Routed::Kept(_) | Routed::Spread { .. } => None,
             Routed::Rows { shards, .. } => {
                 let group = shards.first()?.0.group;
                 shards.iter().all(|(shard, _)| shard.group == group).then_some(group)
             }
         }
     }
+}
+
+fn is_partitioned(input: &Input) -> bool {
+    input.delivery == Delivery::Partitioned
 }
 
 fn by_group(shards: impl Iterator<Item = Shard>) -> Vec<Place> {
@@ -120,8 +129,18 @@ impl Executor {
                 Step::Staged { stages, last } => return Ok(Routed::Staged(Staged { stages, last, command })),
                 Step::CurrentOf(current) => return route_to_cursor(current, run),
                 Step::Kept(stage) => return Ok(Routed::Kept(stage)),
+                Step::Spread { step, .. } if self.spread.is_running() => step,
+                Step::Spread { step, otherwise } if self.may_spread(run) => {
+                    return Ok(Routed::Spread { step, otherwise });
+                }
+                Step::Spread { otherwise, .. } => otherwise,
                 Step::Run(fragment) => {
-                    let places = self.places(&fragment.target, run).await?;
+                    let places = match fragment.target {
+                        Target::Shards { colocation, .. } if fragment.inputs.iter().any(is_partitioned) => {
+                            by_group(self.colocation(colocation)?.shards.iter().copied())
+                        }
+                        ref target => self.places(target, run).await?,
+                    };
                     return Ok(Routed::Fragment(Placed {
                         sql: &fragment.sql,
                         access: fragment.access,
@@ -164,6 +183,7 @@ impl Executor {
         let (colocation, keys) = match target {
             Target::Home => return Ok(vec![Place { group: GroupId::HOME, shards: Vec::new() }]),
             Target::AnyGroup => return Ok(vec![Place { group: self.any_group(), shards: Vec::new() }]),
+            Target::Buckets => return Ok(self.every_group()),
             Target::Shards { colocation, keys } => (self.colocation(*colocation)?, keys),
         };
         let hashes = match keys {
@@ -176,6 +196,10 @@ impl Executor {
         let mut shards: Vec<_> = hashes.into_iter().map(|hash| *colocation.shard_for(hash)).collect();
         shards.dedup();
         Ok(by_group(shards.into_iter()))
+    }
+
+    pub(super) fn every_group(&self) -> Vec<Place> {
+        self.groups().into_iter().map(|group| Place { group, shards: Vec::new() }).collect()
     }
 
     /// One that the transaction already uses, or else one that spreads the sessions over the live groups.

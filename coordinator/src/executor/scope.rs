@@ -97,6 +97,10 @@ impl Executor {
         self.names.current = None;
     }
 
+    pub(super) fn has_temporary_objects(&self) -> bool {
+        self.names.has_temporary_objects
+    }
+
     pub fn note_temporary_objects(&mut self) {
         self.names.has_temporary_objects = true;
         self.transaction.has_own_names = true;

@@ -1,8 +1,8 @@
 //! The types and collations of an input's columns, which only PostgreSQL can tell.
 
-use super::inputs::Delivered;
+use super::delivered::Delivered;
 use super::render::Renderer;
-use super::{Execution, Executor, Formats, Origin, Routed, Work};
+use super::{Execution, Executor, Formats, Origin, Placed, Routed, Work};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_planner::plan::{Delivery, Input, Step};
 use parking_lot::Mutex;
@@ -73,7 +73,7 @@ impl Layout {
             format!("{value}{collation} AS {}", howdah_common::quote::identifier(name))
         };
         let restored: Vec<_> = input.columns.iter().zip(&columns).enumerate().map(restore).collect();
-        Layout { restored: restored.join(", "), is_hashed: input.delivery == Delivery::ByHash, columns }
+        Layout { restored: restored.join(", "), is_hashed: input.delivery != Delivery::Whole, columns }
     }
 
     pub fn formats(&self) -> Formats {
@@ -121,6 +121,20 @@ impl Executor {
         Ok(layout)
     }
 
+    /// With them a fragment can be parsed and planned.
+    pub(super) async fn empty_inputs(
+        &mut self,
+        placed: &Placed<'_>,
+        run: &mut Execution<'_>,
+    ) -> SqlResult<Vec<Delivered>> {
+        let mut inputs = Vec::new();
+        for input in placed.inputs {
+            let source = self.route_input(input, run).await?;
+            inputs.push(Delivered::empty(Box::pin(self.layout(input, &source, run)).await?));
+        }
+        Ok(inputs)
+    }
+
     /// Plans the source on one shard, and runs none of it.
     async fn probe(&mut self, input: &Input, source: &Routed<'_>, run: &mut Execution<'_>) -> SqlResult<Vec<Shape>> {
         let unreadable = || SqlError::raised(SqlState::INTERNAL_ERROR, "cannot tell the types of an input");
@@ -128,12 +142,8 @@ impl Executor {
             return Box::pin(self.probe(input, &read, run)).await;
         }
         let Routed::Fragment(placed) = source else { return Err(unreadable()) };
-        let mut inputs = Vec::new();
-        for inner in placed.inputs {
-            let source = self.route_input(inner, run).await?;
-            inputs.push(Delivered::empty(Box::pin(self.layout(inner, &source, run)).await?));
-        }
-        let (place, count) = (&placed.places[0], input.columns.len() + usize::from(input.delivery == Delivery::ByHash));
+        let inputs = self.empty_inputs(placed, run).await?;
+        let (place, count) = (&placed.places[0], input.columns.len() + usize::from(input.delivery != Delivery::Whole));
         self.load_types(run, place.group, &Formats::default()).await?;
         let shape = |number| {
             format!(

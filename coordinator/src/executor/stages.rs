@@ -88,6 +88,7 @@ impl Executor {
     ) -> SqlResult<Option<Routed<'a>>> {
         let step = match *source {
             Routed::Staged(Staged { last, .. }) => Some(last),
+            Routed::Spread { step, .. } => Some(step),
             Routed::Kept(stage) => stage.rows().map(|rows| &rows.source),
             Routed::Fragment(_) | Routed::Rows { .. } => None,
         };

@@ -1,6 +1,6 @@
 //! Turns a routed step into work for each of its groups.
 
-use super::inputs::Delivered;
+use super::delivered::Delivered;
 use super::render::Renderer;
 use super::route::{CurrentRow, Place, Placed, Routed};
 use super::spool::Spool;
@@ -101,6 +101,9 @@ impl Executor {
         match routed {
             Routed::Fragment(placed) => self.start_fragment(placed, run, formats, usage).await,
             Routed::Staged(staged) => Box::pin(self.start_stages(staged, run, formats, usage)).await,
+            Routed::Spread { step, otherwise } => {
+                Box::pin(self.start_spread(step, otherwise, run, formats, usage)).await
+            }
             Routed::Kept(_) => Err(SqlError::raised(SqlState::INTERNAL_ERROR, "a stage's rows are only an input")),
             Routed::Rows { head, rows, tail, shards } => {
                 self.start_insert([head, tail], rows, &shards, run, formats).await
@@ -110,7 +113,7 @@ impl Executor {
 
     /// A statement that involves several groups needs a transaction, unless it only reads.
     fn span_groups(&mut self, routed: &Routed, run: &Execution) {
-        let is_read = matches!(routed, Routed::Fragment(Placed { access: Access::Read, .. }));
+        let is_read = matches!(routed, Routed::Fragment(Placed { access: Access::Read, .. }) | Routed::Spread { .. });
         if !is_read || run.effects.opaque || run.effects.locks_rows || self.isolation().fixes_snapshot() {
             self.transaction.open_implicitly();
         }
@@ -140,6 +143,9 @@ impl Executor {
             works.push(fragment_work(&placed, place, inputs, run, formats, usage, cut)?);
         }
         let mut rows = Rows::of(self.launch(works, cut).await?, run, formats);
+        if self.trace.is_some() {
+            self.trace_tasks(&placed, &inputs, &rows.flight, run)?;
+        }
         rows.order = order;
         Ok(rows)
     }
@@ -206,7 +212,7 @@ impl Executor {
     }
 }
 
-fn fragment_work(
+pub(super) fn fragment_work(
     placed: &Placed,
     place: &Place,
     inputs: &[Delivered],

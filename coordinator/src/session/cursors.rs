@@ -30,7 +30,7 @@ pub struct Cursor {
 }
 
 /// A step that reads all the rows of another on one group.
-fn gathered(source: &Step, columns: usize) -> Step {
+pub fn gathered(source: &Step, columns: usize) -> Step {
     let columns = (0..columns).map(|number| format!("c{number}")).collect();
     Step::Run(Fragment {
         target: Target::AnyGroup,

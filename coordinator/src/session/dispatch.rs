@@ -79,6 +79,7 @@ impl Session {
     pub(super) async fn try_again(&mut self, tries: &mut Tries, error: SqlError) -> SqlResult<()> {
         let executor = &mut self.executor;
         executor.quiesce().await;
+        executor.end_spread();
         let was_refused = error.is(SqlState::SERIALIZATION_FAILURE) && !executor.is_under_way();
         let met_change = tries.was_blank && executor.is_repeatable() && may_be_stale(&error);
         // A read and DDL can take a table's locks in different orders of groups, where one PostgreSQL has just one lock.

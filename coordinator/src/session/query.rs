@@ -1,6 +1,7 @@
 //! Runs a planned query and passes its rows to the client.
 
 use super::Session;
+use super::cursors::gathered;
 use super::dispatch::{Completion, Manner, Portal, may_be_stale};
 use super::prepare::Query;
 use crate::executor::{Execution, Origin, Routed, Rows, Shapes, Usage, Work};
@@ -55,9 +56,16 @@ impl Session {
         {
             return Ok(completion);
         }
-        let (mut run, routed) = self.begin_query(query, portal, true).await?;
-        let is_read = matches!(&routed, Routed::Fragment(placed) if placed.access == Access::Read);
+        let (whole, shapes);
+        let (mut run, mut routed) = self.begin_query(query, portal, true).await?;
         let limit = if prepared.columns.is_some() { manner.limit } else { 0 };
+        // A spread's snapshot ends with the statement, so a portal's rows must be somewhere else by then.
+        if limit > 0 && matches!(routed, Routed::Spread { .. }) {
+            (whole, shapes) = (Box::new(gathered(&plan.step, run.column_types.len())), Box::<Shapes>::default());
+            run.shapes = &shapes;
+            routed = Box::pin(self.executor.route(&whole, Command::Select, &mut run)).await?;
+        }
+        let is_read = matches!(&routed, Routed::Fragment(placed) if placed.access == Access::Read);
         if limit > 0 && is_read && !is_attended(&plan.effects) && plan.effects.settings.is_none() {
             return Box::pin(self.open_portals(routed, &mut run, portal, manner)).await;
         }

@@ -5,7 +5,7 @@ use howdah_common::error::{SqlError, SqlResult};
 use howdah_proto::tasks::Cut;
 
 /// Parsing a query would take the snapshot too early. A block takes it only when it runs.
-const TAKE_SNAPSHOT: &str = "DO 'BEGIN PERFORM howdah.mark_snapshot(); END'";
+pub const TAKE_SNAPSHOT: &str = "DO 'BEGIN PERFORM howdah.mark_snapshot(); END'";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Isolation {

@@ -9,7 +9,7 @@ mod isolation;
 mod schema_change;
 
 pub use deadlock::watch_waits;
-pub use isolation::Isolation;
+pub use isolation::{Isolation, TAKE_SNAPSHOT};
 
 use crate::executor::{Settings, Writing, fixed};
 use crate::link::LeaseId;
@@ -145,6 +145,11 @@ impl Transaction {
 
     pub fn first_group(&self) -> Option<GroupId> {
         self.participants.first().map(|participant| participant.group)
+    }
+
+    /// Whether another connection sees the same rows as this transaction, and waits for none of its locks.
+    pub fn has_only_read(&self) -> bool {
+        self.changes.is_none() && self.participants.iter().all(|participant| participant.wrote == Wrote::No)
     }
 
     /// Where work that any group can do costs least.

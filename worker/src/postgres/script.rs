@@ -64,6 +64,7 @@ pub struct Script {
     pub has_snapshot: bool,
     /// A `COPY` waits for data that is still to come from the coordinator.
     pub takes_data: bool,
+    pub diverted_bytes: u64,
 }
 
 impl Script {
@@ -79,6 +80,18 @@ impl Script {
     pub fn drop_results(&mut self) {
         let kept = frame::frames(&self.output).take_while(|it| !matches!(it.tag(), backend::DATA_ROW | backend::ERROR));
         self.output.truncate(kept.map(|message| message.0.len()).sum());
+    }
+
+    /// Takes the rows out of the unsent output, and hands their bodies to `take`.
+    pub fn divert_rows(&mut self, mut take: impl FnMut(&[u8])) {
+        for message in frame::frames(&self.take_output()) {
+            if message.tag() == backend::DATA_ROW {
+                self.diverted_bytes += message.0.len() as u64;
+                take(message.body());
+            } else {
+                self.pass_on(message.0);
+            }
+        }
     }
 
     pub fn pass_on(&mut self, output: &[u8]) {

@@ -18,7 +18,7 @@ use std::time::Duration;
 pub const COMMIT_PATIENCE: Duration = Duration::from_secs(30);
 const SCRATCH_RETRY: Duration = Duration::from_secs(1);
 /// Stands for a task that ran to its end, until [`Lease::report`] fills it in.
-pub const DONE: End = End::Done(Done { is_open: false, schema_version: 0 });
+pub const DONE: End = End::Done(Done { is_open: false, schema_version: 0, diverted_bytes: 0 });
 
 pub struct Lease<'a> {
     pub worker: &'a Worker,
@@ -35,6 +35,7 @@ pub async fn run(worker: Arc<Worker>, port: Port, mut task: Box<Task>) {
     loop {
         if !task.scratch_table.is_empty() {
             scratch_table = std::mem::take(&mut task.scratch_table);
+            lease.port.open_intake(&scratch_table);
         }
         let goes_on = match task.vote.take() {
             Some(vote) => Box::pin(vote::take_part(&mut lease, &task, vote)).await,
@@ -68,7 +69,8 @@ impl Lease<'_> {
     /// Sends a task's last event.
     pub fn report(&mut self, script: &mut Script, mut end: End) {
         if let End::Done(done) = &mut end {
-            *done = Done { is_open: self.connection.is_some(), schema_version: self.worker.schema_version() };
+            (done.is_open, done.schema_version) = (self.connection.is_some(), self.worker.schema_version());
+            done.diverted_bytes = std::mem::take(&mut script.diverted_bytes);
         }
         self.port.send(script, Some(end));
     }

@@ -19,6 +19,7 @@ use tonic::Streaming;
 /// What the leases of one stream share.
 struct Stream {
     id: u64,
+    worker: Arc<Worker>,
     /// Bounded by each lease's credit.
     events: UnboundedSender<Event>,
     leases: Mutex<FxHashMap<u64, UnboundedSender<Kind>>>,
@@ -29,7 +30,7 @@ pub async fn serve(worker: Arc<Worker>, mut requests: Streaming<Request>, events
     if tokio::time::timeout(lease::COMMIT_PATIENCE, worker.recovered.wait()).await.is_err() {
         return;
     }
-    let stream = Arc::new(Stream { id: rand::random(), events, leases: Mutex::default() });
+    let stream = Arc::new(Stream { id: rand::random(), worker: worker.clone(), events, leases: Mutex::default() });
     while let Ok(Some(Request { lease, kind: Some(kind) })) = requests.message().await {
         match kind {
             Kind::EndSession(session) => worker.pool.end_session(session),

@@ -1,8 +1,10 @@
 //! A lease's two-way traffic with its coordinator, and the relay between that and PostgreSQL.
 
 use super::Stream;
+use crate::exchange::{Intake, Outlets};
 use crate::postgres::connection::Connection;
 use crate::postgres::script::Script;
+use bytes::Bytes;
 use howdah_common::error::{Diagnostic, SqlState};
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
@@ -25,6 +27,8 @@ pub struct Port {
     credit: i64,
     /// Bytes of `COPY` data that the coordinator has not been given credit for.
     owed: u32,
+    /// The rows that other workers send to the running `COPY`.
+    intake: Option<Box<Intake>>,
     pub closed: bool,
     /// The running task is to stop.
     pub cancelled: bool,
@@ -34,13 +38,30 @@ pub fn cancellation() -> Diagnostic {
     Diagnostic::new("ERROR", SqlState::QUERY_CANCELED.0, "canceling statement due to user request")
 }
 
+fn undelivered(cause: &anyhow::Error) -> Diagnostic {
+    Diagnostic::new("ERROR", SqlState::SYSTEM_ERROR.0, &format!("could not send rows to another worker: {cause:#}"))
+}
+
+async fn next_batch(intake: &mut Option<Box<Intake>>) -> Option<Bytes> {
+    Box::pin(intake.as_mut()?.next()).await
+}
+
+async fn send_batches(outlets: &mut Option<Box<Outlets>>) -> Option<anyhow::Result<()>> {
+    Some(Box::pin(outlets.as_mut()?.send_batches()).await)
+}
+
 impl Port {
     pub fn new(lease: u64, stream: Arc<Stream>, inbox: UnboundedReceiver<Kind>) -> Self {
-        Port { lease, stream, inbox, credit: WINDOW.into(), owed: 0, closed: false, cancelled: false }
+        Port { lease, stream, inbox, credit: WINDOW.into(), owed: 0, intake: None, closed: false, cancelled: false }
     }
 
     pub fn stream_id(&self) -> u64 {
         self.stream.id
+    }
+
+    /// It stays open until the next task ends.
+    pub fn open_intake(&mut self, scratch_table: &str) {
+        self.intake = Some(Box::new(Intake::open(self.stream.worker.clone(), scratch_table)));
     }
 
     /// Takes the next request, and returns it unless it only concerns the port. It is safe to abandon.
@@ -88,7 +109,12 @@ impl Port {
         stop: impl Fn(&Script) -> bool,
     ) -> io::Result<()> {
         let mut next_cancel = None;
+        let (mut intake, mut outlets) = (self.intake.take(), None::<Box<Outlets>>);
         while !script.is_finished() && !stop(script) {
+            if outlets.take_if(|_| self.cancelled).is_some() && !script.failed {
+                script.fail(cancellation());
+            }
+            outlets.iter_mut().for_each(|outlets| outlets.take_rows(script));
             self.send(script, None);
             if self.cancelled && next_cancel.is_none_or(|next| Instant::now() >= next) {
                 script.end_stream(connection, false);
@@ -103,9 +129,11 @@ impl Port {
                 Box::pin(tokio::time::sleep_until(next_cancel?)).await;
                 Some(())
             };
+            let is_backed_up = outlets.as_ref().is_some_and(|outlets| outlets.has_batch());
+            let is_hungry = connection.unsent.is_empty();
             tokio::select! {
                 biased;
-                moved = connection.exchange(self.credit > 0 || self.closed) => {
+                moved = connection.exchange((self.credit > 0 || self.closed) && !is_backed_up) => {
                     moved?;
                     script.absorb(connection)?;
                 }
@@ -114,10 +142,31 @@ impl Port {
                         self.owed += data.len() as u32;
                         script.stream_data(connection, &data);
                     }
-                    Some(Kind::CopyDone(_)) => script.end_stream(connection, true),
+                    Some(Kind::CopyDone(_)) => {
+                        while let Some(rows) = intake.as_mut().and_then(|intake| intake.queued()) {
+                            script.stream_data(connection, &rows);
+                        }
+                        script.end_stream(connection, true);
+                    }
+                    Some(Kind::Divert(diversion)) if outlets.is_none() => {
+                        outlets = Some(Box::new(Outlets::open(&self.stream.worker, diversion)));
+                    }
                     _ => {}
                 },
+                Some(rows) = next_batch(&mut intake), if is_hungry => script.stream_data(connection, &rows),
+                Some(sent) = send_batches(&mut outlets), if is_backed_up => if let Err(cause) = sent {
+                    script.fail(undelivered(&cause));
+                    self.cancelled = true;
+                },
                 Some(()) = cancel_again => {}
+            }
+        }
+        if let Some(mut outlets) = outlets.filter(|_| !script.failed) {
+            outlets.take_rows(script);
+            match self.unless_cancelled(Box::pin(outlets.finish())).await {
+                Some(Ok(())) => {}
+                Some(Err(cause)) => script.fail(undelivered(&cause)),
+                None => script.fail(cancellation()),
             }
         }
         self.owed = 0;

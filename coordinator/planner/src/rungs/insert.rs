@@ -197,6 +197,10 @@ pub fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
             Step::IfOneShard { colocation, keys, sql: project(sql), inputs, otherwise }
         }
         Step::Staged { stages, last } => Step::Staged { stages, last: Box::new(with_projection(*last, project)) },
+        Step::Spread { step, otherwise } => {
+            let [step, otherwise] = [step, otherwise].map(|step| Box::new(with_projection(*step, project)));
+            Step::Spread { step, otherwise }
+        }
         other => other,
     }
 }

@@ -134,19 +134,21 @@ pub fn connect(step: &mut Step, known: &mut Vec<Arc<Stage>>) {
         Step::CurrentOf(current) => {
             connect_fragment(&mut [&mut current.write.sql, &mut current.by_row], &mut current.write.inputs, known);
         }
+        Step::Spread { step, otherwise } => [step, otherwise].into_iter().for_each(|step| connect(step, known)),
         Step::Refuse { .. } | Step::Kept(_) => {}
     }
 }
 
 fn connect_fragment(texts: &mut [&mut Sql], inputs: &mut Vec<Input>, known: &mut Vec<Arc<Stage>>) {
     inputs.iter_mut().for_each(|input| connect(&mut input.source, known));
-    for part in texts.iter_mut().flat_map(|sql| &mut sql.0) {
-        let Some(stage) = known.iter().rfind(|stage| *part == Part::kept(stage.number)) else { continue };
+    let mut connect_part = |part: &mut Part| {
+        let Some(stage) = known.iter().rfind(|stage| *part == Part::kept(stage.number)) else { return };
         let is_it = |input: &Input| matches!(&input.source, Step::Kept(other) if other.number == stage.number);
         *part = Part::Input(inputs.iter().position(is_it).unwrap_or_else(|| {
             let columns = stage.rows().map(|rows| rows.columns.clone()).unwrap_or_default();
             inputs.push(inputs::whole(Step::Kept(stage.clone()), columns));
             inputs.len() - 1
         }));
-    }
+    };
+    texts.iter_mut().for_each(|sql| sql.for_each_part(&mut connect_part));
 }
