@@ -111,6 +111,9 @@ fn write_stage(stage: &Stage, indent: usize, f: &mut Formatter<'_>) -> Result {
 fn write_fragment(fragment: &Fragment, indent: usize, f: &mut Formatter<'_>) -> Result {
     write!(f, "{}: {}", fragment.target, fragment.sql)?;
     let indent = indent + 2;
+    if fragment.merge.is_some() {
+        write!(f, "\n{:indent$}Can stream", "")?;
+    }
     if let Some(recheck) = &fragment.recheck {
         write!(f, "\n{:indent$}Recheck: {recheck}", "")?;
     }

@@ -204,6 +204,35 @@ pub struct Fragment {
     /// A condition that each group evaluates after its shards' rows, in their snapshot. It is never true, and fails
     /// with `40001` if a row that they passed over as deleted has moved to another shard.
     pub recheck: Option<Sql>,
+    /// Present if `sql` only sorts and cuts its one input. Rows for the client can then bypass it.
+    pub merge: Option<Box<Merge>>,
+}
+
+/// Each group sorts its own rows, and the coordinator interleaves them as they come.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Merge {
+    /// They stand around a group's rows of the input. The result has the keys and then the client's columns.
+    pub head: Sql,
+    pub tail: Sql,
+    pub keys: Vec<SortKey>,
+    /// How many columns the client gets.
+    pub width: usize,
+    pub count: Option<RowCount>,
+    pub offset: Option<RowCount>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SortKey {
+    /// A position among the input's columns.
+    pub column: usize,
+    pub is_descending: bool,
+    pub has_nulls_first: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowCount {
+    Constant(u64),
+    Parameter(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

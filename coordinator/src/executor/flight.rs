@@ -132,18 +132,27 @@ impl Member {
 impl Executor {
     /// Returns `None` once every task has ended.
     pub async fn pull(&mut self, flight: &mut Flight) -> SqlResult<Option<Piece>> {
+        self.pull_among(flight, |_| true).await
+    }
+
+    /// Reads only some members. The others' workers wait once their credit is used up.
+    pub(super) async fn pull_among(
+        &mut self,
+        flight: &mut Flight,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> SqlResult<Option<Piece>> {
         loop {
             if !matches!(flight.agreement, Agreement::Reached) {
                 Box::pin(self.agree(flight)).await?;
             }
             let size = flight.members.len();
-            for index in (flight.turn..size).chain(0..flight.turn) {
+            for index in (flight.turn..size).chain(0..flight.turn).filter(|&index| is_wanted(index)) {
                 if let Some(piece) = self.read_member(&mut flight.members[index], index)? {
                     flight.turn = (index + 1) % size;
                     return Ok(Some(piece));
                 }
             }
-            if flight.any(State::Running) {
+            if (0..size).any(|index| is_wanted(index) && flight.members[index].state == State::Running) {
                 if flight.is_interruptible {
                     self.client.flush_if_full().await?;
                 }

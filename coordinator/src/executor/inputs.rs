@@ -191,7 +191,7 @@ impl Executor {
         }
         let flight = self.launch(works, Cut::AtBind).await?;
         if self.trace.is_some() {
-            leaves.iter().try_for_each(|(_, leaf)| self.trace_tasks(leaf, &[], &flight, run))?;
+            leaves.iter().try_for_each(|(_, leaf)| self.trace_tasks(leaf, &[], &flight, run, Usage::Run))?;
         }
         Ok(flight)
     }

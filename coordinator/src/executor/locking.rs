@@ -114,7 +114,7 @@ impl Executor {
             run.parameters[locking.rows].value = Some(rows.into());
             progress.tried.extend(neighbours.iter().map(|candidate| (shard.id, candidate.row.clone())));
             let places = vec![Place { group: shard.group, shards: vec![shard] }];
-            let placed = Placed { sql, access: *access, inputs, recheck: None, places };
+            let placed = Placed { sql, access: *access, inputs, recheck: None, merge: None, places };
             let mut flight = self.start_step(Routed::Fragment(placed), run, progress.formats, Usage::Run).await?.flight;
             while let Some(piece) = self.pull(&mut flight).await? {
                 let Piece::Rows { rows, .. } = piece else { continue };

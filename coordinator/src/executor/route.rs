@@ -6,7 +6,7 @@ use super::{Execution, Executor, Formats, Origin, Work};
 use howdah_common::catalog::{Colocation, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId};
-use howdah_planner::plan::{Access, Command, CurrentOf, Delivery, Input, Keys, Sql, Stage, Step, Target};
+use howdah_planner::plan::{Access, Command, CurrentOf, Delivery, Input, Keys, Merge, Sql, Stage, Step, Target};
 use howdah_proto::tasks::{UNSHARDED, shard_bit};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -36,6 +36,7 @@ pub struct Placed<'a> {
     pub access: Access,
     pub inputs: &'a [Input],
     pub recheck: Option<&'a Sql>,
+    pub merge: Option<&'a Merge>,
     /// At least one.
     pub places: Vec<Place>,
 }
@@ -112,6 +113,7 @@ fn route_to_cursor<'a>(current: &'a CurrentOf, run: &mut Execution) -> SqlResult
         access: current.write.access,
         inputs: &current.write.inputs,
         recheck: None,
+        merge: None,
         places,
     }))
 }
@@ -146,6 +148,7 @@ impl Executor {
                         access: fragment.access,
                         inputs: &fragment.inputs,
                         recheck: fragment.recheck.as_ref(),
+                        merge: fragment.merge.as_deref(),
                         places,
                     }));
                 }
@@ -159,7 +162,14 @@ impl Executor {
                     if hashes.iter().all(|hash| (shard.min_hash..=shard.max_hash).contains(hash)) {
                         let access = if command == Command::Select { Access::Read } else { Access::TopLevelWrite };
                         let places = vec![Place { group: shard.group, shards: vec![shard] }];
-                        return Ok(Routed::Fragment(Placed { sql, access, inputs, recheck: None, places }));
+                        return Ok(Routed::Fragment(Placed {
+                            sql,
+                            access,
+                            inputs,
+                            recheck: None,
+                            merge: None,
+                            places,
+                        }));
                     }
                     otherwise
                 }

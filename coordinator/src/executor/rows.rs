@@ -1,5 +1,6 @@
 //! A step's rows, as the client is to get them.
 
+use super::merge::Merging;
 use super::types::{TypeMap, may_embed};
 use super::{Execution, Executor, Flight, Formats, Piece};
 use bytes::{BufMut, Bytes, BytesMut};
@@ -21,13 +22,31 @@ pub struct Rows {
     pub has_hidden_columns: bool,
     /// The rows that earlier stages wrote, where the command tag counts those.
     pub(super) counted: Option<u64>,
+    pub(super) merging: Option<Box<Merging>>,
 }
 
 impl Rows {
     pub fn of(flight: Flight, run: &Execution, formats: &Formats) -> Self {
         let (width, embedding) = (run.column_types.len(), embedding(run, formats));
         let types = if embedding.is_empty() { Vec::new() } else { run.types.clone() };
-        Rows { flight, width, embedding, types, order: Vec::new(), has_hidden_columns: false, counted: None }
+        Rows {
+            flight,
+            width,
+            embedding,
+            types,
+            order: Vec::new(),
+            has_hidden_columns: false,
+            counted: None,
+            merging: None,
+        }
+    }
+
+    /// For rows that begin with so many columns of built-in types that are not the client's.
+    pub(super) fn expect_leading(&mut self, count: usize) {
+        self.width += if self.width > 0 { count } else { 0 };
+        if !self.embedding.is_empty() {
+            self.embedding.splice(0..0, std::iter::repeat_n(0, count));
+        }
     }
 
     /// For the command tag, once all rows have been read.
@@ -60,11 +79,18 @@ impl Executor {
         if !rows.order.is_empty() {
             return Box::pin(self.rows_in_order(rows)).await;
         }
-        Ok(self.next_of_member(rows).await?.map(|(_, data, count)| (data, count)))
+        if rows.merging.is_some() {
+            return Box::pin(self.merged_rows(rows)).await;
+        }
+        Ok(self.next_of_member(rows, |_| true).await?.map(|(_, data, count)| (data, count)))
     }
 
-    async fn next_of_member(&mut self, rows: &mut Rows) -> SqlResult<Option<(usize, Bytes, u64)>> {
-        while let Some(piece) = self.pull(&mut rows.flight).await? {
+    pub(super) async fn next_of_member(
+        &mut self,
+        rows: &mut Rows,
+        is_wanted: impl Fn(usize) -> bool + Copy,
+    ) -> SqlResult<Option<(usize, Bytes, u64)>> {
+        while let Some(piece) = self.pull_among(&mut rows.flight, is_wanted).await? {
             let Piece::Rows { member, rows: mut data, count } = piece else { continue };
             if rows.has_hidden_columns {
                 data = first_columns(&data, rows.width);
@@ -89,7 +115,7 @@ impl Executor {
 
     async fn rows_in_order(&mut self, rows: &mut Rows) -> SqlResult<Option<(Bytes, u64)>> {
         let mut returned = Vec::new();
-        while let Some(piece) = self.next_of_member(rows).await? {
+        while let Some(piece) = self.next_of_member(rows, |_| true).await? {
             returned.push(piece);
         }
         returned.sort_by_key(|(member, ..)| *member);

@@ -31,6 +31,8 @@ pub struct Shape {
     base_type: String,
     collation: Option<String>,
     binary: Option<Binary>,
+    /// It has no collation, or one that orders by bytes.
+    pub is_bytewise: bool,
     is_pseudo: bool,
     text_ignores_settings: bool,
 }

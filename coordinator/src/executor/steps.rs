@@ -10,7 +10,7 @@ use super::{Executor, Formats, Origin, Rows, Shapes, Work, Writing, rows};
 use howdah_common::catalog::Shard;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
-use howdah_planner::plan::{Access, Effects, Parameter, Sql};
+use howdah_planner::plan::{Access, Effects, Merge, Parameter, Sql};
 use howdah_proto::tasks::{Action, Cut, Statement, UNSHARDED, shard_bit};
 use std::sync::Arc;
 
@@ -38,6 +38,10 @@ pub struct Execution<'a> {
 #[derive(Clone, Copy)]
 pub enum Usage<'a> {
     Run,
+    /// The same, for rows that are read only by [`Executor::next_rows`].
+    Relay,
+    /// It is one of the sorted streams of a merge.
+    Merged(&'a Merge),
     /// It runs in a portal, for so many rows.
     Limited {
         portal: &'a str,
@@ -98,6 +102,11 @@ impl Executor {
         if !run.clocks.is_empty() && !self.keeps_clock(only_group) {
             Box::pin(self.fix_clock(run)).await?;
         }
+        if let (Routed::Fragment(placed @ Placed { merge: Some(_), .. }), Usage::Relay) = (&routed, usage)
+            && let Some(merger) = Box::pin(self.merger(placed, run)).await?
+        {
+            return Box::pin(self.start_merge(merger, run, formats)).await;
+        }
         match routed {
             Routed::Fragment(placed) => self.start_fragment(placed, run, formats, usage).await,
             Routed::Staged(staged) => Box::pin(self.start_stages(staged, run, formats, usage)).await,
@@ -119,7 +128,7 @@ impl Executor {
         }
     }
 
-    async fn start_fragment(
+    pub(super) async fn start_fragment(
         &mut self,
         mut placed: Placed<'_>,
         run: &mut Execution<'_>,
@@ -144,7 +153,7 @@ impl Executor {
         }
         let mut rows = Rows::of(self.launch(works, cut).await?, run, formats);
         if self.trace.is_some() {
-            self.trace_tasks(&placed, &inputs, &rows.flight, run)?;
+            self.trace_tasks(&placed, &inputs, &rows.flight, run, usage)?;
         }
         rows.order = order;
         Ok(rows)
@@ -241,13 +250,18 @@ pub(super) fn fragment_work(
         }
         Access::Read => {
             let mut renderer = renderer();
-            if let Usage::After(prefix) = usage {
-                renderer.text(prefix);
+            match usage {
+                Usage::After(prefix) => renderer.text(prefix),
+                Usage::Merged(merge) => renderer.sql(&merge.head, None),
+                _ => {}
             }
             renderer.union(placed, place);
+            if let Usage::Merged(merge) = usage {
+                renderer.sql(&merge.tail, None);
+            }
             let statement = renderer.finish(formats)?;
             Ok(match usage {
-                Usage::Run => work(vec![statement]),
+                Usage::Run | Usage::Relay | Usage::Merged(_) => work(vec![statement]),
                 Usage::Limited { portal, limit } => {
                     work(vec![Statement { portal: portal.into(), row_limit: limit, ..statement }])
                 }

@@ -71,12 +71,13 @@ impl Executor {
         inputs: &[Vec<Delivered>],
         flight: &Flight,
         run: &Execution,
+        usage: Usage,
     ) -> SqlResult<()> {
         let Some(trace) = &mut self.trace else { return Ok(()) };
         let effects = run.effects;
         for (index, place) in placed.places.iter().enumerate() {
             let inputs = inputs.get(index).map_or(&[][..], Vec::as_slice);
-            let mut work = fragment_work(placed, place, inputs, run, &Formats::default(), Usage::Run, Cut::None)?;
+            let mut work = fragment_work(placed, place, inputs, run, &Formats::default(), usage, Cut::None)?;
             let member = flight.members.iter().find(|member| member.group == place.group);
             trace.tasks.extend(member.zip(work.statements.pop()).map(|(member, statement)| TracedTask {
                 step: std::ptr::from_ref(placed.sql).addr(),

@@ -154,7 +154,7 @@ impl Session {
         let is_binary = matches!(layout, Layout::Binary);
         let portal = Portal::new(prepared.clone(), Vec::new(), Formats(vec![is_binary]));
         let (mut run, routed) = self.begin_query(query, &portal, true).await?;
-        let mut rows = self.executor.start_step(routed, &mut run, &portal.formats, Usage::Run).await?;
+        let mut rows = self.executor.start_step(routed, &mut run, &portal.formats, Usage::Relay).await?;
 
         let mut next = self.executor.next_rows(&mut rows).await?;
         let client = self.executor.client();

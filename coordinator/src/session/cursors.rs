@@ -38,6 +38,7 @@ pub fn gathered(source: &Step, columns: usize) -> Step {
         access: Access::Read,
         inputs: vec![Input { source: source.clone(), columns, delivery: Delivery::Whole }],
         recheck: None,
+        merge: None,
     })
 }
 

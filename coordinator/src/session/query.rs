@@ -70,7 +70,7 @@ impl Session {
             return Box::pin(self.open_portals(routed, &mut run, portal, manner)).await;
         }
 
-        let mut rows = self.executor.start_step(routed, &mut run, &portal.formats, Usage::Run).await?;
+        let mut rows = self.executor.start_step(routed, &mut run, &portal.formats, Usage::Relay).await?;
         let mut held = BytesMut::new();
         if limit > 0 {
             while let Some((data, _)) = self.executor.next_rows(&mut rows).await? {

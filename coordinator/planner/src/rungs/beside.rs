@@ -89,7 +89,14 @@ pub fn fragment(planner: &Planner, driver: &Driver, inputs: Inputs, sql: Sql, ac
     let waiting = query.sharded().filter(|it| waits(it) && !inputs.has_moved(it.key.item));
     let checks: Vec<_> = waiting.map(|sharded| meets_moved_row(planner, sharded)).collect();
     let recheck = (!checks.is_empty() && access != Access::TopLevelWrite).then(|| Sql::join(checks, " OR "));
-    Step::Run(Fragment { target: planner.flow.target(driver.table), sql, access, inputs: inputs.list, recheck })
+    Step::Run(Fragment {
+        target: planner.flow.target(driver.table),
+        sql,
+        access,
+        inputs: inputs.list,
+        recheck,
+        merge: None,
+    })
 }
 
 /// Whether the clauses of a locked table's level all say `SKIP LOCKED`.

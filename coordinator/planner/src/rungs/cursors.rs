@@ -32,6 +32,7 @@ pub(super) fn write(planner: &Planner, driver: &Driver, cursor: &str) -> Result<
         access: access(query),
         inputs: inputs.list,
         recheck: None,
+        merge: None,
     };
     let (cursor, table, colocation) = (cursor.to_owned(), relation.id, target.colocation);
     Ok(Step::CurrentOf(Box::new(CurrentOf { cursor, table, colocation, write, by_row, row })))

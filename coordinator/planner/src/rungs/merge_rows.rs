@@ -1,6 +1,6 @@
 //! Shards make finished rows, and one group applies `DISTINCT`, `ORDER BY` and `LIMIT` to them all.
 
-use super::{Planner, inputs, pushdown, run};
+use super::{Planner, inputs, pushdown, run, sorted};
 use crate::analysis::{TOP, Term};
 use crate::locality::Driver;
 use crate::plan::{Access, Part, Sql, Step, Target};
@@ -24,10 +24,11 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
     }
 
     let mut columns = Columns { planner, hidden: Vec::new() };
-    let distinct_on: Vec<_> = top.distinct_on.iter().map(|term| columns.name(term)).collect::<Option<_>>()?;
-    let sorted = top.sort.iter().zip(nodes(&select.sort_clause));
-    let order: Vec<_> =
-        sorted.map(|(term, sort)| Some(columns.name(term)? + &direction(sort)?)).collect::<Option<_>>()?;
+    let distinct_on = top.distinct_on.iter().map(|term| columns.position(term).map(column_name));
+    let distinct_on: Vec<_> = distinct_on.collect::<Option<_>>()?;
+    let keys: Vec<_> = top.sort.iter().map(|term| columns.position(term)).collect::<Option<_>>()?;
+    let order = keys.iter().zip(nodes(&select.sort_clause));
+    let order: Vec<_> = order.map(|(&key, sort)| Some(column_name(key) + &direction(sort)?)).collect::<Option<_>>()?;
     let limit = Limit::of(planner, select)?;
 
     let width = top.outputs.len();
@@ -57,7 +58,8 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
         limit.sql()
     ];
     let input = inputs::whole(pushdown::on_shards(planner, driver, shard), names);
-    Some(run(Target::AnyGroup, merge, Access::Read, vec![input]))
+    let gather = run(Target::AnyGroup, merge, Access::Read, vec![input]);
+    Some(if top.is_distinct() { gather } else { sorted::streaming(gather, select, &limit, width, &keys) })
 }
 
 pub fn column_name(position: usize) -> String {
@@ -71,10 +73,10 @@ struct Columns<'p, 'q, 'a> {
 }
 
 impl<'a> Columns<'_, '_, 'a> {
-    fn name(&mut self, term: &Term<'a>) -> Option<String> {
+    fn position(&mut self, term: &Term<'a>) -> Option<usize> {
         let query = self.planner.query;
-        if let Some(position) = term.output {
-            return Some(column_name(position));
+        if term.output.is_some() {
+            return term.output;
         }
         let (node, outputs) = (term.node?, &query.levels[TOP].outputs);
         let outline = tree::outline(node);
@@ -85,14 +87,14 @@ impl<'a> Columns<'_, '_, 'a> {
         let same_column =
             || outputs.iter().position(|it| is_exact(node) && it.var == term.var && it.node.is_some_and(is_exact));
         if let Some(position) = same_text.or_else(same_column) {
-            return Some(column_name(position));
+            return Some(position);
         }
         // With `DISTINCT` it is an output, written in another way.
         if query.levels[TOP].is_distinct() && query.levels[TOP].distinct_on.is_empty() {
             return None;
         }
         self.hidden.push(node);
-        Some(column_name(outputs.len() + self.hidden.len() - 1))
+        Some(outputs.len() + self.hidden.len() - 1)
     }
 }
 
@@ -140,7 +142,7 @@ impl Limit {
     }
 
     /// A shard cannot tell which of its rows the offset skips, so it returns those too.
-    fn on_shard(&self) -> Option<Sql> {
+    pub fn on_shard(&self) -> Option<Sql> {
         let count = self.count.clone()?;
         Some(self.first(if self.offset.is_some() { self.rows_needed() } else { count }))
     }

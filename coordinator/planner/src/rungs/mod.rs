@@ -17,6 +17,7 @@ mod one_shard;
 mod pushdown;
 mod rewrite_rows;
 mod row_ids;
+mod sorted;
 mod stages;
 mod with;
 
@@ -85,7 +86,7 @@ fn deferring_refusal(planned: Result<Step, PlanError>) -> Result<Step, PlanError
 }
 
 fn run(target: Target, sql: Sql, access: Access, inputs: Vec<Input>) -> Step {
-    Step::Run(Fragment { target, sql, access, inputs, recheck: None })
+    Step::Run(Fragment { target, sql, access, inputs, recheck: None, merge: None })
 }
 
 fn access(query: &Query) -> Access {

@@ -100,6 +100,7 @@ impl Executor {
 fn on_one_shard(sql: &Sql, shard: Shard, command: Command) -> Routed<'_> {
     let access = if command == Command::Select { Access::Read } else { Access::TopLevelWrite };
     Routed::Fragment(Placed {
+        merge: None,
         sql,
         access,
         inputs: &[],

@@ -108,7 +108,7 @@ impl Session {
             looked_up = executor.preview_look_up(look_up, &query.plan, run).await?;
             global_index = Some(look_up.name.clone());
         }
-        let plan = Outliner { executor, run, options }.outline(looked_up.as_ref().unwrap_or(&routed)).await?;
+        let plan = Outliner { executor, run, options }.outline_last(looked_up.as_ref().unwrap_or(&routed)).await?;
         run.bound = None;
         let mut report = Report { plan, milliseconds: None };
         global_index.into_iter().for_each(|name| report.plan.details.add("Global Index", name));
@@ -118,7 +118,7 @@ impl Session {
             let count = match executor.run_indexed(&query.plan, run, &portal.formats, false).await? {
                 Some(held) => held.count,
                 None => {
-                    let mut rows = executor.start_step(routed, run, &portal.formats, Usage::Run).await?;
+                    let mut rows = executor.start_step(routed, run, &portal.formats, Usage::Relay).await?;
                     while executor.next_rows(&mut rows).await?.is_some() {}
                     rows.count()
                 }

@@ -13,7 +13,21 @@ pub struct Outliner<'e, 'r, 'x> {
 }
 
 impl Outliner<'_, '_, '_> {
-    pub async fn outline<'a>(&mut self, routed: &Routed<'a>) -> SqlResult<Node<'a>> {
+    /// For the step whose rows the client gets.
+    pub async fn outline_last<'a>(&mut self, routed: &Routed<'a>) -> SqlResult<Node<'a>> {
+        if let Routed::Spread { step, .. } = routed {
+            let routed = self.executor.route(step, Command::Select, self.run).await?;
+            return Box::pin(self.outline_last(&routed)).await;
+        }
+        let Routed::Fragment(placed) = routed else { return self.outline(routed).await };
+        let Some(merger) = self.executor.merger(placed, self.run).await? else { return self.outline(routed).await };
+        let mut node = Node { kind: "Merge streams", ..Node::default() };
+        node.details.add("Query", one_line(&placed.sql.to_string()));
+        node.inputs.push(self.outline(&Routed::Fragment(merger.source)).await?);
+        Ok(node)
+    }
+
+    async fn outline<'a>(&mut self, routed: &Routed<'a>) -> SqlResult<Node<'a>> {
         let (kind, query) = match routed {
             Routed::Rows { head, tail, .. } => ("Insert into shards", format!("{head}…{tail}")),
             Routed::Fragment(placed) => (kind_of(placed), placed.sql.to_string()),
@@ -23,7 +37,7 @@ impl Outliner<'_, '_, '_> {
         };
         let mut node = Node { kind, ..Node::default() };
         node.details.add("Task Count", routed.task_count());
-        node.details.add("Query", query.split_whitespace().collect::<Vec<_>>().join(" "));
+        node.details.add("Query", one_line(&query));
         let Routed::Fragment(placed) = routed else { return Ok(node) };
         node.sql = Some(placed.sql);
         for input in placed.inputs {
@@ -88,6 +102,10 @@ impl Outliner<'_, '_, '_> {
         }
         Ok(())
     }
+}
+
+fn one_line(sql: &str) -> String {
+    sql.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn kind_of(placed: &Placed) -> &'static str {

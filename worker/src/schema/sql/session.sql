@@ -6,6 +6,18 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace WHERE t.oid = type_id
 $$;
 
+-- Whether a collation orders strings by their bytes in UTF-8. NULL, which stands for a conflict, does not.
+CREATE FUNCTION howdah.is_bytewise(collation_id oid) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN getdatabaseencoding() = 'UTF8' AND EXISTS (
+        SELECT FROM pg_collation c, pg_database d
+        WHERE c.oid = collation_id AND d.datname = current_database()
+          AND CASE c.collprovider WHEN 'd' THEN d.datlocprovider = 'c' AND d.datcollate IN ('C', 'POSIX')
+                                  ELSE c.collprovider = 'c' AND c.collcollate IN ('C', 'POSIX') END);
+END
+$$;
+
 -- Only built-in scalars travel in binary: other values embed object ids, or have no binary form.
 CREATE FUNCTION howdah.column_shape(type_id oid, collation_name text) RETURNS json
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -22,6 +34,7 @@ BEGIN
         'collation', CASE WHEN base.typcollation <> 0 THEN nullif(collation_name, '"default"') END,
         'binary', CASE WHEN base.oid < 10000 AND base.typcategory <> 'A' AND base.typarray <> 0 AND base.typsend <> 0
                        THEN json_build_object('element', base.oid::bigint, 'array', base.typarray::bigint) END,
+        'is_bytewise', base.typcollation = 0 OR howdah.is_bytewise(collation_name::regcollation),
         'is_pseudo', base.typtype = 'p',
         'text_ignores_settings',
             EXISTS (SELECT FROM pg_type WHERE oid IN (base.oid, base.typelem) AND typcategory IN ('B', 'E', 'S', 'U')));
