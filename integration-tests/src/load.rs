@@ -4,7 +4,7 @@ use crate::{Answer, Cluster, Connection, Failure, Protocol, eventually};
 use anyhow::ensure;
 use futures::future::{BoxFuture, LocalBoxFuture};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};

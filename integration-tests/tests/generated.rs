@@ -6,7 +6,7 @@
 use howdah_integration_tests::Twins;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 
 const SEEDS: u64 = 600;
 

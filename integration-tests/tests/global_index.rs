@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use howdah_integration_tests::{Cluster, ClusterOptions, Comparison, Connection, Protocol, Twins, driver, eventually};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use std::collections::BTreeMap;
 
 const STATEMENTS: &str = include_str!("global_index/statements.sql");

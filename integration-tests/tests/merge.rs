@@ -31,9 +31,8 @@ async fn rows_come_in_postgresqls_order() {
     let twins = Twins::start().await;
     let mut both = twins.connect().await;
     let columns = KEYS.iter().enumerate().map(|(index, (kind, _))| format!(", k{index} {kind}"));
-    let values = KEYS.map(|(kind, values)| {
-        format!(", ('{{{values}}}'::{}[])[id % 19]", kind.split(' ').next().unwrap_or(kind))
-    });
+    let values =
+        KEYS.map(|(kind, values)| format!(", ('{{{values}}}'::{}[])[id % 19]", kind.split(' ').next().unwrap_or(kind)));
     both.execute(&format!(
         "CREATE TABLE t (id int{}); SELECT create_distributed_table('t', 'id', shard_count => 6);
          INSERT INTO t SELECT id{} FROM generate_series(1, 20000) id",

@@ -72,7 +72,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut table = Table::new();
-        table.load_preset(presets::ASCII_MARKDOWN).set_header(HEADINGS).add_rows(&self.rows);
+        table.load_style(presets::ASCII_MARKDOWN).set_header(HEADINGS).add_rows(&self.rows);
         table.column_iter_mut().skip(FIRST_FIGURE).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
         table.fmt(formatter)
     }

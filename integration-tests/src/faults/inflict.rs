@@ -4,7 +4,7 @@ use super::network::Network;
 use super::plan::{self, Blow, Harm, Trap};
 use crate::{Cluster, PATIENCE, eventually};
 use howdah_common::process::{self, Pid, Signal};
-use rand::Rng;
+use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use std::path::PathBuf;

@@ -14,7 +14,7 @@ use crate::{Cluster, ClusterOptions};
 use comfy_table::{Table, presets};
 use inflict::Saboteur;
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -122,7 +122,7 @@ impl Trial {
 /// One line for each workload.
 pub fn summary(records: Vec<Record>) -> Table {
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(["workload", "done", "failed", "unknown", "longest", "errors"]);
+    table.load_style(presets::NOTHING).set_header(["workload", "done", "failed", "unknown", "longest", "errors"]);
     for alike in records.chunk_by(|one, next| one.workload == next.workload) {
         let total = |count: fn(&Record) -> u64| alike.iter().map(count).sum::<u64>().to_string();
         let mut errors = BTreeMap::<_, u64>::new();

@@ -1,6 +1,6 @@
 //! The faults that a seed chooses.
 
-use rand::Rng;
+use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use std::fmt;

@@ -8,7 +8,7 @@ use crate::load::{Miss, Outcome, Session, Workload};
 use crate::{Answer, Cluster};
 use futures::FutureExt;
 use futures::future::{BoxFuture, LocalBoxFuture};
-use rand::Rng;
+use rand::RngExt;
 use rand::seq::IteratorRandom;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -57,7 +57,7 @@ impl ListAppend {
     async fn perform(&self, session: &mut Session, page: u64, statements: &mut Vec<Statement>) -> Outcome {
         let appends = session.random.random_ratio(2, 5);
         let count = session.random.random_range(1..=if appends { 2 } else { KEYS as usize });
-        let mut keys = (0..KEYS).choose_multiple(&mut session.random, count);
+        let mut keys = (0..KEYS).sample(&mut session.random, count);
         keys.sort();
         let began = self.tick();
         if appends {

@@ -5,7 +5,7 @@ use crate::Cluster;
 use crate::load::{Miss, Outcome, Session, Workload};
 use futures::FutureExt;
 use futures::future::{BoxFuture, LocalBoxFuture};
-use rand::Rng;
+use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 const ACCOUNTS: u64 = 24;

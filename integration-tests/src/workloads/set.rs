@@ -5,7 +5,7 @@ use crate::load::{Miss, Outcome, Session, Workload};
 use crate::{Answer, Cluster};
 use futures::FutureExt;
 use futures::future::{BoxFuture, LocalBoxFuture};
-use rand::Rng;
+use rand::RngExt;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 

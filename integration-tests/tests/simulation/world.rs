@@ -7,7 +7,7 @@ use futures::task::LocalSpawnExt;
 use futures::{FutureExt, StreamExt};
 use rand::distr::uniform::{SampleRange, SampleUniform};
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::{RngExt, SeedableRng};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;

@@ -150,7 +150,7 @@ impl Pieces {
             from: sql![" ", edits.render_clauses(clauses.from..clauses.filter)],
             condition: (clauses.filter < clauses.group)
                 .then(|| edits.render_clauses(clauses.filter + 1..clauses.group)),
-            width: Some(top.outputs.len()).filter(|_| !top.open)?,
+            width: (!top.open).then_some(top.outputs.len())?,
             limit: Limit::of(planner, select).filter(|limit| !limit.with_ties)?,
         })
     }
