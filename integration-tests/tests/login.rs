@@ -249,6 +249,8 @@ async fn a_direct_handshake_must_name_its_protocol() {
 #[tokio::test]
 async fn a_daemons_port_admits_only_node_certificates() {
     let cluster = Cluster::start().await;
+    // A coordinator lists the groups only once they are fixed.
+    cluster.connect().await.execute("CREATE TABLE t ()").await;
     let node = NodeIdentity::load(&cluster.directory().join("tls/worker-1")).unwrap();
     let scratch = tempfile::tempdir().unwrap();
     Authority::load_or_create(scratch.path()).unwrap().issue(&scratch.path().join("node"), "stranger", &[]).unwrap();

@@ -23,7 +23,7 @@ const KEYS: [(&str, &str); 16] = [
 ];
 
 async fn is_streamed(both: &mut Comparison, sql: &str) -> bool {
-    both.howdah.value(&format!("EXPLAIN {sql}")).await == "Merge streams"
+    both.howdah.execute(&format!("EXPLAIN {sql}")).await.lines()[0] == "Merge streams"
 }
 
 #[tokio::test]
@@ -86,7 +86,8 @@ async fn a_limit_stops_the_tasks_that_it_does_not_need() {
     let mut session = twins.cluster.connect().await;
     session.execute("CREATE TABLE t (id int); SELECT create_distributed_table('t', 'id', shard_count => 2)").await;
     session.execute("INSERT INTO t VALUES (1), (2); SET statement_timeout = '30s'").await;
-    assert_eq!(session.value("SELECT count(DISTINCT get_shard_id_for_distribution_column('t', id)) FROM t").await, "2");
+    // So each worker has one row.
+    assert_eq!(session.value("SELECT (hashint4(1) < 0) <> (hashint4(2) < 0)").await, "t");
     for endless in [1, 2] {
         let rows = format!("SELECT generate_series(1, CASE id WHEN {endless} THEN 1e15 ELSE 1 END)");
         let sql = format!("SELECT id FROM t WHERE (SELECT count(*) FROM ({rows}) g) > 0 LIMIT 1");

@@ -94,11 +94,17 @@ impl Connection {
 
     /// Whether PostgreSQL has left a waiting connection alone, rather than ended it.
     pub fn is_sound(&mut self) -> bool {
-        self.received.reserve(READ_SIZE);
-        match self.socket.try_read_buf(&mut self.received) {
-            Ok(0) => false,
-            Ok(_) => frame::frames(&self.received).all(|message| message.tag() != backend::ERROR),
-            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+        // After another backend's crash the last words are only a warning, and the end comes behind it.
+        loop {
+            self.received.reserve(READ_SIZE);
+            match self.socket.try_read_buf(&mut self.received) {
+                Ok(0) => return false,
+                Ok(_) => {}
+                Err(error) => {
+                    let has_failed = frame::frames(&self.received).any(|message| message.tag() == backend::ERROR);
+                    return error.kind() == io::ErrorKind::WouldBlock && !has_failed;
+                }
+            }
         }
     }
 
