@@ -149,7 +149,8 @@ impl Executor {
         self.load_types(run, place.group, &Formats::default()).await?;
         let shape = |number| {
             format!(
-                "howdah.column_shape(pg_catalog.pg_typeof(c{number}), pg_catalog.pg_collation_for(c{number}::pg_catalog.text))"
+                "howdah.column_shape(pg_catalog.pg_typeof(c{number}), \
+                 pg_catalog.pg_collation_for(c{number}::pg_catalog.text)::pg_catalog.regcollation)"
             )
         };
         let mut renderer = Renderer::new(run, place.group, &inputs);

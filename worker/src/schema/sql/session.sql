@@ -19,7 +19,7 @@ END
 $$;
 
 -- Only built-in scalars travel in binary: other values embed object ids, or have no binary form.
-CREATE FUNCTION howdah.column_shape(type_id oid, collation_name text) RETURNS json
+CREATE FUNCTION howdah.column_shape(type_id oid, collation_id regcollation) RETURNS json
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     base pg_type;
@@ -31,10 +31,10 @@ BEGIN
     RETURN json_build_object(
         'declared_type', howdah.qualified_type_name(type_id),
         'base_type', howdah.qualified_type_name(base.oid),
-        'collation', CASE WHEN base.typcollation <> 0 THEN nullif(collation_name, '"default"') END,
+        'collation', CASE WHEN base.typcollation <> 0 THEN nullif(collation_id::text, '"default"') END,
         'binary', CASE WHEN base.oid < 10000 AND base.typcategory <> 'A' AND base.typarray <> 0 AND base.typsend <> 0
                        THEN json_build_object('element', base.oid::bigint, 'array', base.typarray::bigint) END,
-        'is_bytewise', base.typcollation = 0 OR howdah.is_bytewise(collation_name::regcollation),
+        'is_bytewise', base.typcollation = 0 OR howdah.is_bytewise(collation_id),
         'is_pseudo', base.typtype = 'p',
         'text_ignores_settings',
             EXISTS (SELECT FROM pg_type WHERE oid IN (base.oid, base.typelem) AND typcategory IN ('B', 'E', 'S', 'U')));
