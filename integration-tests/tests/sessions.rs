@@ -203,3 +203,22 @@ async fn a_session_that_has_lost_its_advisory_lock_ends() {
     assert!(format!("{ending:#}").contains("its state in the home group was lost"), "{ending:#}");
     assert_eq!(bystander.value("SELECT pg_try_advisory_lock(1)").await, "t");
 }
+
+#[tokio::test]
+async fn a_connection_that_has_only_drawn_values_is_reused_without_them() {
+    let twins = Twins::start().await;
+    twins.connect().await.execute(SCHEMA).await;
+    let mut backends = std::collections::HashSet::new();
+    for key in 100..130 {
+        let mut both = twins.connect().await;
+        both.execute(&format!("INSERT INTO t (k) VALUES ({key}) RETURNING id")).await;
+        let mut behind = twins.cluster.await_postgres("worker-1").await;
+        let drawers =
+            "SELECT pid FROM pg_stat_activity WHERE query ~ 'next[v]al\\(' AND backend_type = 'client backend'";
+        backends.extend(behind.execute(drawers).await.lines());
+    }
+    assert!((1..10).contains(&backends.len()), "30 sessions drew on {} connections", backends.len());
+    for _ in 0..10 {
+        twins.connect().await.assert_same("SELECT lastval(); SELECT currval('t_id_seq')").await;
+    }
+}

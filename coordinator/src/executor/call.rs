@@ -95,8 +95,7 @@ impl Call {
         let own = Statement { copy_data: self.copy_data, ..own };
         let leading = self.preceded_by.map(|sql| Statement { quiet: true, ..fixed(sql) });
         let work = Work::new(group, self.origin, leading.into_iter().chain([own]).collect());
-        // What runs aside does so for its effect on the session, as `nextval` has on `currval`.
-        if self.is_opaque { work.opaque() } else { Work { dirties: self.origin == Origin::Aside, ..work } }
+        if self.is_opaque { work.opaque() } else { work }
     }
 }
 

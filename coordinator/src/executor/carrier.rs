@@ -7,7 +7,7 @@ use crate::link::LeaseId;
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
 use howdah_proto::tasks::request::Kind;
-use howdah_proto::tasks::{self, Cut, Opening, Task, UNSHARDED};
+use howdah_proto::tasks::{self, Cut, Opening, Residue, Task, UNSHARDED};
 
 /// What a lease is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,7 +38,7 @@ impl Executor {
         let cut = if works.len() > 1 { cut } else { Cut::None };
         let is_checked = !self.attempt.is_under_way && !self.spread.holds_locks();
         // A declined offer is undone by a rollback.
-        let may_undo = self.attempt.is_first && is_checked && works.iter().all(|work| !work.dirties);
+        let may_undo = self.attempt.is_first && is_checked && works.iter().all(|work| work.residue == Residue::None);
         let offer = (cut != Cut::None && may_undo).then(|| self.coordinator.offers.stamp()).flatten();
         let mut flight = Flight::new(works.len(), cut, offer, is_checked);
         let keeps_copies = is_checked && works.len() > 1 && cut == Cut::None;
@@ -59,8 +59,9 @@ impl Executor {
 
     /// Finds the work a lease, and puts before it whatever the group has yet to hear of the transaction.
     fn board(&mut self, work: Work) -> SqlResult<(Member, Box<Task>)> {
-        let Work { group, origin, statements, writing, shards, dirties, counts_in_row } = self.watched(work);
-        let mut task = Box::new(Task { statements, shards: shards | UNSHARDED, dirties, ..Task::default() });
+        let Work { group, origin, statements, writing, shards, residue, counts_in_row } = self.watched(work);
+        let mut task =
+            Box::new(Task { statements, shards: shards | UNSHARDED, residue: residue.into(), ..Task::default() });
         if let Some(lease) = self.spread.lease(group) {
             task.settings = Some(self.settings.encoded());
             return Ok((Member::new(lease, group, origin), task));

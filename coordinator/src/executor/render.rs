@@ -59,6 +59,11 @@ impl<'a> Renderer<'a> {
                     write!(self.text, "{}", ShardSchema(shard.map(|shard| shard.id).unwrap_or_default(), namespace))
                         .ok();
                 }
+                Part::Parameter(index)
+                    if let Some((_, sequence)) = self.run.undrawn.iter().find(|it| it.0 == index) =>
+                {
+                    write!(self.text, "pg_catalog.nextval('{sequence}')").ok();
+                }
                 Part::Parameter(index) => {
                     let number = self.number(Source::Parameter(index), &self.run.parameters[index..=index]);
                     write!(self.text, "${number}").ok();

@@ -11,7 +11,7 @@ use howdah_common::catalog::Shard;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::{Access, Effects, Merge, Parameter, Sql};
-use howdah_proto::tasks::{Action, Cut, Statement, UNSHARDED, shard_bit};
+use howdah_proto::tasks::{Action, Cut, Residue, Statement, UNSHARDED, shard_bit};
 use std::sync::Arc;
 
 /// One run of a plan.
@@ -32,6 +32,8 @@ pub struct Execution<'a> {
     /// For the groups whose type numbers it needs.
     pub(super) types: Vec<(GroupId, Arc<TypeMap>)>,
     pub(super) clocks: Vec<Clock>,
+    /// Parameters that stand for `nextval` itself, and their sequences.
+    pub(super) undrawn: Vec<(usize, u32)>,
 }
 
 /// What is done with a step's statement.
@@ -70,6 +72,7 @@ impl<'a> Execution<'a> {
             reuse,
             types: Vec::new(),
             clocks: Vec::new(),
+            undrawn: Vec::new(),
         }
     }
 
@@ -80,9 +83,13 @@ impl<'a> Execution<'a> {
             Access::Read => Writing::No,
             Access::Write { .. } | Access::TopLevelWrite => Writing::Rows,
         };
-        let dirties = group == GroupId::HOME && (self.effects.uses_sequences || self.effects.settings.is_some());
+        let residue = match group {
+            GroupId::HOME if self.effects.settings.is_some() => Residue::Any,
+            GroupId::HOME if self.effects.uses_sequences || !self.undrawn.is_empty() => Residue::Draws,
+            _ => Residue::None,
+        };
         let shards = shards | if self.effects.reference_targets.is_empty() { 0 } else { UNSHARDED };
-        let work = Work { writing, shards, dirties, ..Work::new(group, Origin::Fragment, statements) };
+        let work = Work { writing, shards, residue, ..Work::new(group, Origin::Fragment, statements) };
         if self.effects.opaque { work.opaque() } else { work }
     }
 }

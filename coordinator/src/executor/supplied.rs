@@ -5,7 +5,7 @@ use bytes::Bytes;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_common::quote;
-use howdah_planner::plan::{Parameter, Supplied};
+use howdah_planner::plan::{Parameter, Plan, Step, Supplied};
 
 const INT8: u32 = 20;
 const TEXT: u32 = 25;
@@ -29,16 +29,19 @@ fn time(microseconds: u64) -> Bytes {
 
 impl Executor {
     /// A statement that is only explained draws from no sequence.
-    pub async fn supply(&mut self, run: &mut Execution<'_>, supplied: &[Supplied], will_run: bool) -> SqlResult<()> {
+    pub async fn supply(&mut self, run: &mut Execution<'_>, plan: &Plan, will_run: bool) -> SqlResult<()> {
+        let supplied = &plan.supplied;
+        let draws_in_place = self.inserts_at_home(plan, &run.parameters);
         let sequences = supplied.iter().filter_map(|value| match value {
             Supplied::NextValue { sequence } => Some(*sequence),
             Supplied::TransactionTime | Supplied::StatementTime | Supplied::Variable => None,
         });
-        let sequences: Vec<_> = sequences.filter(|_| will_run).collect();
+        let sequences: Vec<_> = sequences.filter(|_| will_run && !draws_in_place).collect();
         let mut drawn = self.draw(&sequences).await?.into_iter();
         for value in supplied {
             run.parameters.push(match value {
-                Supplied::NextValue { .. } => {
+                Supplied::NextValue { sequence } => {
+                    run.undrawn.extend(draws_in_place.then_some((run.parameters.len(), *sequence)));
                     Parameter { type_id: INT8, binary: false, value: Some(drawn.next().unwrap_or("1".into())) }
                 }
                 Supplied::Variable => Parameter { type_id: TEXT, binary: false, value: None },
@@ -50,6 +53,14 @@ impl Executor {
             });
         }
         Ok(())
+    }
+
+    /// Whether the statement's own parameters send all its rows to one shard that lies beside the sequences.
+    fn inserts_at_home(&self, plan: &Plan, own: &[Parameter]) -> bool {
+        let (Step::InsertRows { colocation, keys, .. }, None) = (&plan.step, &plan.indexed) else { return false };
+        let (Ok(colocation), Some(hashes)) = (self.colocation(*colocation), keys.hashes_of(own)) else { return false };
+        let mut shards = hashes.into_iter().map(|hash| colocation.shard_for(hash));
+        shards.next().is_some_and(|first| first.group == GroupId::HOME && shards.all(|shard| shard == first))
     }
 
     async fn draw(&mut self, sequences: &[u32]) -> SqlResult<Vec<Bytes>> {

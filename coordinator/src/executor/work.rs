@@ -5,7 +5,7 @@ use howdah_common::error::{Diagnostic, field};
 use howdah_common::frame;
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::Parameter;
-use howdah_proto::tasks::{Statement, UNSHARDED};
+use howdah_proto::tasks::{Residue, Statement, UNSHARDED};
 
 /// Whose SQL it is, which decides how it takes part in the transaction and what the client hears of it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub enum Origin {
     InternalControl,
     /// A question that has no effect, so it does not bring its group into the transaction.
     Planning,
-    /// Likewise outside the transaction, but with effects that no rollback undoes, such as `nextval`.
+    /// Likewise outside the transaction, but it draws from sequences, which no rollback undoes.
     Aside,
 }
 
@@ -71,8 +71,7 @@ pub struct Work {
     pub writing: Writing,
     /// The mask of the shards that it may read or write.
     pub shards: u64,
-    /// It may leave state on its connection.
-    pub dirties: bool,
+    pub residue: Residue,
     /// Its one row holds its count.
     pub counts_in_row: bool,
 }
@@ -84,13 +83,14 @@ impl Work {
             Origin::Aside => (Writing::Perhaps, UNSHARDED),
             _ => (Writing::No, UNSHARDED),
         };
-        Work { group, origin, statements, writing, shards, dirties: false, counts_in_row: false }
+        let residue = if origin == Origin::Aside { Residue::Draws } else { Residue::None };
+        Work { group, origin, statements, writing, shards, residue, counts_in_row: false }
     }
 
     /// For work that may run code which the planner cannot see.
     pub fn opaque(self) -> Self {
         let shards = self.shards | if self.group == GroupId::HOME { UNSHARDED } else { 0 };
-        Work { writing: Writing::Perhaps, shards, dirties: true, ..self }
+        Work { writing: Writing::Perhaps, shards, residue: Residue::Any, ..self }
     }
 
     /// Whether running it twice could differ from running it once.

@@ -7,7 +7,7 @@ use howdah_common::frame::{self, backend};
 use howdah_common::ids::GroupId;
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
-use howdah_proto::tasks::{Empty, Event, Opening, Task, WINDOW};
+use howdah_proto::tasks::{Empty, Event, Opening, Residue, Task, WINDOW};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -88,7 +88,7 @@ impl Leases {
     pub fn send_task(&mut self, id: LeaseId, mut task: Box<Task>) {
         let Some(lease) = self.held.iter_mut().find(|lease| lease.id == id) else { return };
         task.opening = lease.opening.take();
-        if task.dirties && !self.dirtied.iter().any(|link| Arc::ptr_eq(link, &lease.link)) {
+        if task.residue() != Residue::None && !self.dirtied.iter().any(|link| Arc::ptr_eq(link, &lease.link)) {
             self.dirtied.push(lease.link.clone());
         }
         self.request(id, Kind::Task(task));

@@ -11,7 +11,7 @@ use howdah_common::frame::backend;
 use howdah_common::ids::GroupId;
 use howdah_planner::Statement;
 use howdah_planner::plan::Parameter;
-use howdah_proto::tasks::Cut;
+use howdah_proto::tasks::{Cut, Residue};
 use pg_query::NodeEnum;
 use std::sync::Arc;
 
@@ -179,7 +179,7 @@ impl Session {
         let mut relayed = statement(&portal.prepared.text, &portal.parameters, &portal.formats, 0);
         relayed.describe_rows = manner.describes;
         let work = Work::new(GroupId::HOME, origin, vec![relayed]);
-        let work = if origin == Origin::Client { work.opaque() } else { Work { dirties: true, ..work } };
+        let work = if origin == Origin::Client { work.opaque() } else { Work { residue: Residue::Any, ..work } };
         let mut flight = self.executor.launch(vec![work], Cut::None).await?;
         while let Some(piece) = self.executor.pull(&mut flight).await? {
             match piece {

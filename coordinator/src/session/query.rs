@@ -131,7 +131,7 @@ impl Session {
         let mut run = Execution::new(executor, portal.parameters.clone(), &plan.effects, &query.shapes);
         (run.column_types, run.current_row) = (portal.prepared.column_types(), current_row);
         if !plan.supplied.is_empty() {
-            Box::pin(executor.supply(&mut run, &plan.supplied, will_run)).await?;
+            Box::pin(executor.supply(&mut run, plan, will_run)).await?;
         }
         if plan.effects.changes_indexes {
             executor.watch_indexes();

@@ -9,6 +9,7 @@ use howdah_common::ids::{DatabaseId, GroupId};
 use howdah_common::quote;
 use howdah_planner::Statement;
 use howdah_planner::plan::{Parameter, SettingChanges};
+use howdah_proto::tasks::Residue;
 use pg_query::protobuf::{DiscardMode, DiscardStmt, VariableSetKind, VariableSetStmt};
 use std::sync::Arc;
 
@@ -145,7 +146,7 @@ impl Session {
         let own = statements.iter().map(|sql| statement(sql, &[], &Formats::default(), 0));
         let shows = watched.iter().map(|name| statement(&format!("SHOW {name}"), &[], &Formats::default(), 1));
         let work = Work {
-            dirties: origin == Origin::ClientControl,
+            residue: if origin == Origin::ClientControl { Residue::Any } else { Residue::None },
             ..Work::new(GroupId::HOME, origin, own.chain(shows).collect())
         };
         let reply = self.executor.collect_work(vec![work]).await?.remove(0);

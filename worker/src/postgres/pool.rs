@@ -1,7 +1,8 @@
 //! The connections that tasks run on.
 //!
 //! A connection on which a session may have left something (a temporary table, `currval`, a setting changed inside a
-//! function) is parked for that session alone. Nobody else ever gets it: it is closed instead.
+//! function) is parked for that session alone. Nobody else gets it: it is closed, unless all that it
+//! holds is known and can be discarded.
 
 use super::admin::{self, Admin, PrepareError};
 use super::connection::{Connection, ConnectionError, split_login};
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use hashlink::LinkedHashMap;
 use howdah_common::error::{Diagnostic, SqlError, SqlState};
 use howdah_common::frame::{self, backend};
-use howdah_proto::tasks::{Opening, Transaction};
+use howdah_proto::tasks::{Opening, Residue, Transaction};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::collections::HashMap;
@@ -57,6 +58,7 @@ struct Slot {
     connection: Connection,
     /// The session that may have left something on it, and the stream which that session uses.
     tenant: Option<Tenant>,
+    residue: Residue,
     /// It was found to hold something that cannot be taken from its session.
     pinned: bool,
     schema_version: u64,
@@ -220,7 +222,15 @@ impl Pool {
             error => AcquireError::Unavailable(format!("cannot connect to PostgreSQL: {error}")),
         })?;
         let owners = self.owners.clone();
-        Ok(Pooled(Box::new(Slot { connection, tenant: None, pinned: false, schema_version, owners, _permit: permit })))
+        Ok(Pooled(Box::new(Slot {
+            connection,
+            tenant: None,
+            residue: Residue::None,
+            pinned: false,
+            schema_version,
+            owners,
+            _permit: permit,
+        })))
     }
 
     async fn close_unless_missed(&self, mut pooled: Pooled) {
@@ -246,8 +256,16 @@ impl Pool {
         self.returned.notify_one();
     }
 
-    pub fn end_session(&self, session: u64) {
-        self.waiting.lock().parked.remove(&session);
+    pub fn end_session(self: &Arc<Self>, session: u64) {
+        let parked = self.waiting.lock().parked.remove(&session);
+        let Some(mut pooled) = parked.filter(|pooled| pooled.0.residue == Residue::Draws) else { return };
+        let pool = self.clone();
+        tokio::spawn(async move {
+            if pooled.run_sql("DISCARD SEQUENCES").await.is_ok() {
+                (pooled.0.tenant, pooled.0.residue) = (None, Residue::None);
+                pool.release(pooled);
+            }
+        });
     }
 
     pub fn end_stream(&self, stream: u64) {
@@ -261,8 +279,8 @@ impl Pool {
 }
 
 impl Pooled {
-    pub fn reserve_for(&mut self, tenant: Tenant) {
-        self.0.tenant = Some(tenant);
+    pub fn reserve_for(&mut self, tenant: Tenant, residue: Residue) {
+        (self.0.tenant, self.0.residue) = (Some(tenant), self.0.residue.max(residue));
     }
 
     pub fn is_reserved(&self) -> bool {

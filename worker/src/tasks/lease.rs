@@ -10,7 +10,7 @@ use crate::postgres::script::Script;
 use crate::postgres::settings;
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
-use howdah_proto::tasks::{Cut, Done, Opening, Task};
+use howdah_proto::tasks::{Cut, Done, Opening, Residue, Task};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -128,8 +128,9 @@ impl Lease<'_> {
 
     async fn run_statements(&mut self, task: &Task, script: &mut Script) -> Result<(), ConnectionError> {
         let Some(connection) = &mut self.connection else { return Ok(()) };
-        if task.dirties {
-            connection.reserve_for(Tenant { session: self.opening.session, stream: self.port.stream_id() });
+        if task.residue() != Residue::None {
+            connection
+                .reserve_for(Tenant { session: self.opening.session, stream: self.port.stream_id() }, task.residue());
         }
         if let Some(wanted) = task.settings.as_deref().filter(|wanted| !connection.settings.are(wanted)) {
             Box::pin(settings::apply(connection, wanted)).await?;
