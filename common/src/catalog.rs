@@ -3,6 +3,7 @@
 //! It says where rows live and nothing more. Names, columns and types stay in PostgreSQL's own catalogs.
 
 use crate::ids::{ColocationId, DatabaseId, GroupId, NamespaceId, SchemaVersion, ShardId, TableId};
+use crate::statistics::TableStatistics;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -45,6 +46,8 @@ pub struct Group {
 pub struct Database {
     /// A table that is absent lives whole in the home group.
     pub tables: BTreeMap<TableId, Distribution>,
+    /// Of those of `tables` that have been measured. They change without a new schema version.
+    pub statistics: BTreeMap<TableId, Arc<TableStatistics>>,
     pub colocations: BTreeMap<ColocationId, Arc<Colocation>>,
 }
 
@@ -123,6 +126,7 @@ impl Catalog {
             }
             Change::Forget { database, table } => {
                 self.database_mut(database).tables.remove(&table);
+                self.database_mut(database).statistics.remove(&table);
             }
             Change::CopyDatabase { template, database } => {
                 self.databases.insert(database, self.database(template));

@@ -11,5 +11,6 @@ pub mod port;
 pub mod prepared_name;
 pub mod process;
 pub mod quote;
+pub mod statistics;
 pub mod telemetry;
 pub mod tls;

@@ -12,6 +12,7 @@ mod registry;
 mod schema;
 mod schema_view;
 mod session;
+mod statistics;
 mod transaction;
 mod wire;
 
@@ -52,6 +53,7 @@ async fn serve(config: &Config, raft: &Handle) -> anyhow::Result<()> {
     let daemons = raft.spawn(serve_daemons(coordinator.clone(), config.listen));
     tokio::spawn(transaction::watch_waits(coordinator.clone()));
     tokio::spawn(schema_view::settle_abandoned_changes(coordinator.clone()));
+    tokio::spawn(statistics::keep_fresh(coordinator.clone()));
     tracing::info!(id = config.id, clients = %config.sql_listen, daemons = %config.listen, "listening");
     let outcome = tokio::select! {
         outcome = frontend::serve(coordinator, clients) => outcome,

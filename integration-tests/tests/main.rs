@@ -18,6 +18,7 @@ mod schema;
 mod sdk;
 mod sessions;
 mod simulation;
+mod statistics;
 mod supervisor;
 mod up;
 mod visibility;

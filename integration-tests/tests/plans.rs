@@ -66,7 +66,8 @@ async fn plan(client: &Client, database: &Database, facts: &mut Facts, sql: &str
     let parameter_types: &Vec<_> = &described.params().iter().map(|it| it.oid()).collect();
     let statement = howdah_planner::parse(sql).unwrap().remove(0);
     loop {
-        match howdah_planner::plan(&statement, &Context { facts, database, parameter_types }) {
+        let (settings, consulting) = (&Default::default(), &Default::default());
+        match howdah_planner::plan(&statement, &Context { facts, database, parameter_types, settings, consulting }) {
             Ok(plan) => return plan.step.to_string(),
             Err(PlanError::NeedFacts(request)) => {
                 facts.absorb(client.query_one(FACTS_SQL, &[&request]).await.unwrap().get(0)).unwrap();

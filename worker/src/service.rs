@@ -5,7 +5,8 @@ use futures::StreamExt;
 use futures::stream::Map;
 use howdah_proto::tasks::worker_server::{self, WorkerServer};
 use howdah_proto::tasks::{
-    self as proto, Batch, Empty, Event, Health, Name, PreparedName, PreparedNames, Resolution, RoleReply, Wait, Waits,
+    self as proto, Batch, DatabaseActivity, Databases, Empty, Event, Health, MeasureRequest, Measurements, Name,
+    PreparedName, PreparedNames, Resolution, RoleReply, Wait, Waits,
 };
 use std::sync::Arc;
 use tokio_postgres::Row;
@@ -73,6 +74,26 @@ impl worker_server::Worker for Service {
     async fn disconnect(&self, request: Request<Name>) -> Result<Response<Empty>, Status> {
         self.0.pool.disconnect(&request.get_ref().name);
         Ok(Response::new(Empty {}))
+    }
+
+    async fn list_databases(&self, _: Request<Empty>) -> Result<Response<Databases>, Status> {
+        let query = "SELECT oid, datname::text, pg_stat_get_db_tuples_inserted(oid) \
+            + pg_stat_get_db_tuples_updated(oid) + pg_stat_get_db_tuples_deleted(oid) FROM pg_database WHERE datallowconn";
+        let activity =
+            |row: &Row| DatabaseActivity { id: row.get(0), name: row.get(1), writes: row.get::<_, i64>(2) as u64 };
+        Ok(Response::new(Databases { databases: self.query(query, &[]).await?.iter().map(activity).collect() }))
+    }
+
+    async fn measure(&self, request: Request<MeasureRequest>) -> Result<Response<Measurements>, Status> {
+        let MeasureRequest { database, tables } = request.into_inner();
+        // An idle connection would stop the database being dropped.
+        let client = self.0.admin.connect(&database).await.map_err(unavailable)?.once();
+        let measure = "SELECT howdah.measure(cluster_key, $1, true) FROM howdah.installation";
+        let row = match tables.is_empty() {
+            true => client.query_one("SELECT howdah.survey()", &[]).await,
+            false => client.query_one(measure, &[&tables]).await,
+        };
+        Ok(Response::new(Measurements { json: row.and_then(|row| row.try_get(0)).map_err(unavailable)? }))
     }
 
     async fn get_role(&self, request: Request<Name>) -> Result<Response<RoleReply>, Status> {

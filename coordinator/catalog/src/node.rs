@@ -7,7 +7,8 @@ use crate::storage::{Machine, Store};
 use anyhow::{Context, ensure};
 use howdah_common::catalog::{Catalog, Change, PendingChange};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
-use howdah_common::ids::{ColocationId, CoordinatorId, DatabaseId, SchemaVersion};
+use howdah_common::ids::{ColocationId, CoordinatorId, DatabaseId, SchemaVersion, TableId};
+use howdah_common::statistics::TableStatistics;
 use howdah_common::tls::NodeIdentity;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{ReadPolicy, SnapshotPolicy};
@@ -122,6 +123,15 @@ impl CatalogNode {
             Applied::Colocated(id) => Ok(id),
             other => Err(mismatched(other)),
         }
+    }
+
+    pub async fn record_statistics(
+        &self,
+        database: DatabaseId,
+        tables: Vec<(TableId, TableStatistics)>,
+    ) -> SqlResult<()> {
+        self.write(Command::RecordStatistics { database, tables }).await??;
+        Ok(())
     }
 
     /// Records a schema change as pending, or returns the other one that is. After an error it may yet be recorded.

@@ -2,7 +2,8 @@
 
 use howdah_common::catalog::{Catalog, Change, Colocation, Group, PendingChange, Secret, Shard};
 use howdah_common::error::{SqlError, SqlState};
-use howdah_common::ids::{ColocationId, DatabaseId, GroupId, SchemaVersion, ShardId};
+use howdah_common::ids::{ColocationId, DatabaseId, GroupId, SchemaVersion, ShardId, TableId};
+use howdah_common::statistics::TableStatistics;
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -31,6 +32,8 @@ pub enum Command {
     Register { id: GroupId, group: Group, key: Secret },
     /// Finds the default co-location of this family and size if `is_default`, or else makes one.
     Colocate { database: DatabaseId, key_family: String, shard_count: u32, is_default: bool },
+    /// Replaces the statistics of those of these tables that are still distributed.
+    RecordStatistics { database: DatabaseId, tables: Vec<(TableId, TableStatistics)> },
     /// Records a schema change as pending, unless another one is.
     Propose { prepared_name: String, changes: Vec<Change> },
     /// Ends the pending change if it leads to `version`.
@@ -43,6 +46,7 @@ pub type Outcome = Result<Applied, Rejected>;
 pub enum Applied {
     Registered { era: u64 },
     Colocated(ColocationId),
+    RecordedStatistics,
     Proposed(SchemaVersion),
     Settled,
 }
@@ -100,6 +104,7 @@ impl State {
             Command::Colocate { database, key_family, shard_count, is_default } => {
                 Applied::Colocated(self.colocate(database, key_family, shard_count, is_default)?)
             }
+            Command::RecordStatistics { database, tables } => self.record_statistics(database, tables),
             Command::Propose { prepared_name, changes } => Applied::Proposed(self.propose(prepared_name, changes)?),
             Command::Settle { version, committed } => {
                 self.catalog_mut().settle(version, committed);
@@ -174,6 +179,15 @@ impl State {
         Ok(id)
     }
 
+    fn record_statistics(&mut self, database: DatabaseId, tables: Vec<(TableId, TableStatistics)>) -> Applied {
+        for (table, statistics) in tables {
+            if self.catalog.database(database).tables.contains_key(&table) {
+                self.catalog_mut().database_mut(database).statistics.insert(table, Arc::new(statistics));
+            }
+        }
+        Applied::RecordedStatistics
+    }
+
     fn propose(&mut self, prepared_name: String, changes: Vec<Change>) -> Result<SchemaVersion, Rejected> {
         match &self.catalog.pending {
             Some(pending) if pending.prepared_name == prepared_name => Ok(pending.version),
@@ -195,7 +209,6 @@ impl State {
 mod tests {
     use super::*;
     use howdah_common::catalog::Distribution;
-    use howdah_common::ids::TableId;
 
     const DATABASE: DatabaseId = DatabaseId(5);
 

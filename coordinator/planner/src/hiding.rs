@@ -18,17 +18,17 @@ pub fn is_catalog(relation: &Relation) -> bool {
 
 /// Whether its rows come from the cluster's catalog.
 pub fn is_metadata(relation: &Relation) -> bool {
-    reads_any(relation, ["citus_tables", "citus_shards"])
+    reads_any(relation, &["citus_tables", "citus_shards", "howdah_statistics"])
 }
 
 /// Whether its rows come from the coordinators' sessions.
 pub fn is_activity(relation: &Relation) -> bool {
-    reads_any(relation, ["citus_stat_activity", "citus_lock_waits"])
+    reads_any(relation, &["citus_stat_activity", "citus_lock_waits"])
 }
 
-fn reads_any(relation: &Relation, views: [&str; 2]) -> bool {
+fn reads_any(relation: &Relation, views: &[&str]) -> bool {
     let is_view_of = |name| relation.view.as_ref().is_some_and(|view| view.definition.contains(name));
-    views.into_iter().any(|name| is_catalog(relation) && relation.name == name || is_view_of(name))
+    views.iter().any(|&name| is_catalog(relation) && relation.name == name || is_view_of(name))
 }
 
 /// Refuses the views that would show a pooled connection's state as the client's.

@@ -4,6 +4,7 @@
 //! (`expand`). `locality` then finds the shards that it needs, and the first of the `rungs` that can do it right plans it.
 
 mod analysis;
+mod consulted;
 mod copy;
 mod display;
 mod expand;
@@ -18,6 +19,7 @@ mod rewrite;
 mod rungs;
 mod syntax;
 
+pub use consulted::{Consulted, Consulting};
 pub use copy::{CopyDefault, CopyIn, CopyKey, CopyPlan, plan_copy};
 pub use facts::{FACTS_SQL, Facts};
 pub use lift::{Lifting, Shape};
@@ -30,6 +32,7 @@ use howdah_common::ids::TableId;
 use pg_query::NodeEnum;
 use plan::{Command, Plan};
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 /// What a statement is planned against.
 #[derive(Clone, Copy)]
@@ -38,6 +41,10 @@ pub struct Context<'a> {
     pub database: &'a Database,
     /// The types that the home group gave the statement's parameters.
     pub parameter_types: &'a [u32],
+    /// The session's values of the settings that the coordinator observes. Plans are cached under them.
+    pub settings: &'a BTreeMap<&'static str, String>,
+    /// Notes each use of [`Context::statistics`].
+    pub consulting: &'a Consulting,
 }
 
 #[derive(Clone, Debug)]
@@ -125,6 +132,11 @@ fn too_complex() -> PlanError {
 }
 
 impl<'a> Context<'a> {
+    /// Empty if it has no value.
+    pub fn setting(&self, name: &str) -> &'a str {
+        self.settings.get(name).map_or("", String::as_str)
+    }
+
     fn parameter_type(&self, parameter: &pg_query::protobuf::ParamRef) -> Option<u32> {
         self.parameter_types.get(usize::try_from(parameter.number).ok()?.checked_sub(1)?).copied()
     }

@@ -22,8 +22,16 @@ pub const REPORTED: [&str; 13] = [
     "TimeZone",
 ];
 /// What else the coordinator needs to know.
-pub const OBSERVED: [&str; 6] =
-    ["array_nulls", "default_transaction_isolation", "extra_float_digits", "role", "search_path", "statement_timeout"];
+pub const OBSERVED: [&str; 8] = [
+    "array_nulls",
+    "default_transaction_isolation",
+    "extra_float_digits",
+    "howdah.count_distinct_error_rate",
+    "howdah.join_strategy",
+    "role",
+    "search_path",
+    "statement_timeout",
+];
 
 /// They differ from session to session, and change the meaning of no statement.
 const INCIDENTAL: [&str; 5] =
@@ -84,7 +92,8 @@ impl Settings {
     /// Those that may change what a statement means, or how it is best planned.
     pub fn meaningful(&self) -> Vec<u8> {
         let effective = self.effective.iter().map(|(&name, value)| (name, value.as_str()));
-        encode(self.assigned().chain(effective).filter(|(name, _)| !name.contains('.') && !INCIDENTAL.contains(name)))
+        let built_in = self.assigned().filter(|(name, _)| !name.contains('.'));
+        encode(built_in.chain(effective).filter(|(name, _)| !INCIDENTAL.contains(name)))
     }
 
     /// Whether every value's text reads back as the same value.

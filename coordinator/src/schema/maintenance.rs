@@ -62,7 +62,14 @@ pub async fn vacuum(executor: &mut Executor, text: &str, vacuum: &VacuumStmt) ->
     let for_shards = |shards: Vec<RangeVar>| {
         vec![NodeEnum::VacuumStmt(VacuumStmt { rels: shards.into_iter().map(target).collect(), ..vacuum.clone() })]
     };
-    run_on_named(executor, text, reading::relations(&vacuum.rels), for_shards).await
+    let tag = run_on_named(executor, text, reading::relations(&vacuum.rels), for_shards).await?;
+    if !vacuum.is_vacuumcmd || reading::option(&vacuum.options, "analyze").is_some() {
+        let named = relations::describe(executor, &relations::names(reading::relations(&vacuum.rels))).await?;
+        let placed = named.into_iter().filter(|table| matches!(table.kind, Kind::Distributed | Kind::Reference));
+        let names = (!vacuum.rels.is_empty()).then(|| placed.map(|table| table.name).collect());
+        crate::statistics::after_analysis(executor, names).await?;
+    }
+    Ok(tag)
 }
 
 pub async fn cluster(executor: &mut Executor, text: &str, cluster: &ClusterStmt) -> SqlResult<String> {

@@ -8,6 +8,7 @@ use serde_json::json;
 
 /// Precedes a statement that reads the views, in its transaction.
 pub async fn provide_metadata(executor: &mut Executor) -> SqlResult<()> {
+    crate::statistics::provide(executor).await?;
     let (groups, catalog) = (executor.groups(), executor.catalog());
     let replies = call_all(executor, &groups, Call::internal("SELECT * FROM howdah.sizes()")).await?;
     let mut placements = Vec::new();

@@ -12,7 +12,7 @@ use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame::{self, backend};
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::{Parameter, Plan};
-use howdah_planner::{Context, FACTS_SQL, ParseError, PlanError, Statement};
+use howdah_planner::{Consulted, Consulting, Context, FACTS_SQL, ParseError, PlanError, Statement};
 use howdah_proto::tasks::{self, Action, Cut};
 use pg_query::NodeEnum;
 use std::sync::Arc;
@@ -39,6 +39,7 @@ pub enum Body {
 pub struct Query {
     pub plan: Plan,
     pub shapes: Shapes,
+    pub consulted: Consulted,
 }
 
 #[derive(Default)]
@@ -70,7 +71,18 @@ pub fn failed_transaction() -> SqlError {
 impl Session {
     pub(super) fn cached(&mut self, text: &str, declared_types: &[u32]) -> Option<Arc<Prepared>> {
         let scope = self.executor.scope().id;
-        self.executor.coordinator.plans.statement(scope, text, declared_types)
+        self.executor
+            .coordinator
+            .plans
+            .statement(scope, text, declared_types)
+            .filter(|it| self.has_current_statistics(it))
+    }
+
+    fn has_current_statistics(&self, prepared: &Prepared) -> bool {
+        let Body::Query(query) = &prepared.body else { return true };
+        let executor = &self.executor;
+        query.consulted.is_empty()
+            || query.consulted.is_current(&executor.planned_catalog().database(executor.database()))
     }
 
     /// `text` holds at most one statement.
@@ -89,7 +101,7 @@ impl Session {
     }
 
     pub(super) fn is_current(&mut self, prepared: &Prepared) -> bool {
-        prepared.scope == Some(self.executor.scope().id)
+        prepared.scope == Some(self.executor.scope().id) && self.has_current_statistics(prepared)
     }
 
     /// The statement as it reads now, which a schema change or a setting may have altered.
@@ -148,11 +160,11 @@ impl Session {
             Some(statement) if statement.is_query() => {
                 let description =
                     self.analyse(text, declared_types, Origin::Analysis).await.map_err(|it| shift(it, offset))?;
-                let plan = self
-                    .consult(&description.parameter_types, |context| howdah_planner::plan(&statement, context))
-                    .await?;
+                let planner =
+                    |context: &Context| Ok((howdah_planner::plan(&statement, context)?, context.consulting.take()));
+                let (plan, consulted) = self.consult(&description.parameter_types, planner).await?;
                 let is_lasting = !plan.effects.parse_time_literals;
-                (Body::Query(Box::new(Query { plan, shapes: Shapes::default() })), description, is_lasting)
+                (Body::Query(Box::new(Query { plan, shapes: Shapes::default(), consulted })), description, is_lasting)
             }
             Some(statement) => {
                 let description =
@@ -243,7 +255,14 @@ impl Session {
         let scope = self.executor.scope();
         let database = self.executor.planned_catalog().database(self.executor.database());
         for _ in 0..MAX_VIEW_DEPTH {
-            let request = match planner(&Context { facts: &scope.facts.lock(), database: &database, parameter_types }) {
+            let planned = planner(&Context {
+                facts: &scope.facts.lock(),
+                database: &database,
+                parameter_types,
+                settings: &self.executor.settings.effective,
+                consulting: &Consulting::default(),
+            });
+            let request = match planned {
                 Ok(planned) => return Ok(planned),
                 Err(PlanError::Sql(error)) => return Err(error),
                 Err(PlanError::NeedFacts(request)) => request,

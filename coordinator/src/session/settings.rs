@@ -218,7 +218,8 @@ impl Session {
             let [Some(name), Some(value), Some(is_assigned)] = &row[..] else { continue };
             if is_assigned == "t" && !TRANSACTION_MODES.contains(&name.as_str()) {
                 settings.assign(name, Some(value));
-            } else if let Some(name) = watched().find(|watched| watched == name) {
+            }
+            if let Some(name) = watched().find(|watched| watched == name) {
                 settings.observe(name, value);
             }
         }

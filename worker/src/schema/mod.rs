@@ -34,6 +34,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "citus",
     "activity",
     "facts",
+    "statistics",
     "aggregates",
     "session",
     "decisions",

@@ -69,6 +69,9 @@ pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -
         // The lock table is shared: with the defaults above it holds about 150,000 shards and indexes.
         Setting::new("max_locks_per_transaction", "256"),
         Setting::new("wal_level", "logical"),
+        // The planner's settings, which every session shows to its coordinator.
+        Setting::new("howdah.count_distinct_error_rate", "0"),
+        Setting::new("howdah.join_strategy", "auto"),
     ];
     settings.extend(config.settings.iter().cloned());
     settings
