@@ -7,6 +7,7 @@ mod analysis;
 mod consulted;
 mod copy;
 mod display;
+mod estimate;
 mod expand;
 mod facts;
 pub mod hash;

@@ -15,6 +15,11 @@ impl<'a> Binder<'a> {
             _ if traits.aggregate => self.aggregate(node),
             _ => self.operands(node),
         }
+        if let NodeEnum::SubLink(link) = node
+            && let Some(level) = tree::child(&link.subselect).and_then(|inner| self.query.level_of(inner))
+        {
+            self.query.levels[level].link = Some(link);
+        }
         if let NodeEnum::FuncCall(call) = node {
             self.current().windows.extend(call.over.as_deref());
         }

@@ -8,6 +8,7 @@ pub mod calls;
 mod expressions;
 mod from;
 pub mod labels;
+mod nesting;
 mod scope;
 mod writes;
 
@@ -57,6 +58,8 @@ pub struct Level<'a> {
     pub node: Option<&'a NodeEnum>,
     pub select: Option<&'a SelectStmt>,
     pub write: Option<Write<'a>>,
+    /// The expression whose subquery it is.
+    pub link: Option<&'a pg_query::protobuf::SubLink>,
     /// The first level that is not inside it.
     pub end: LevelId,
     pub outputs: Vec<Output<'a>>,

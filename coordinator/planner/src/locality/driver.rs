@@ -19,15 +19,23 @@ pub struct Driver<'a> {
 impl<'a> Driver<'a> {
     /// None if an outer join, a limit or a group on the way to `root` mixes the rows of different shards.
     pub fn of(query: &Query<'a>, flow: &Flow, table: Sharded<'a>, root: LevelId) -> Option<Self> {
-        let (mut item, mut key, mut path) = (table.key.item, Some(table.key), Vec::new());
+        Self::dividing(query, flow, table, &[table.key], root)
+    }
+
+    /// The same for rows that are sent to the shards of `table` by the hash of a column. Two columns are those that a
+    /// full join compares, each of which divides its own side.
+    pub fn dividing(query: &Query<'a>, flow: &Flow, table: Sharded<'a>, by: &[Var], root: LevelId) -> Option<Self> {
+        let (mut item, mut key, mut path) = (by.first()?.item, Some(by[0]).filter(|_| by.len() == 1), Vec::new());
         loop {
             let level = query.items[item].level;
+            let is_full_join = path.is_empty() && by.len() > 1;
             path.push(level);
-            if query.items[item].nullable_from.is_some() {
+            if query.items[item].nullable_from.is_some() && !is_full_join {
                 return None;
             }
             if level == root {
-                return Some(Driver { table, item, key, path, reached: flow.reach(table.key) });
+                let reached = by.iter().flat_map(|&var| flow.reach(var)).collect();
+                return Some(Driver { table, item, key, path, reached });
             }
             // People rely on the order of a subquery, and PostgreSQL keeps it.
             if !separates(query, level, key) || !query.levels[level].sort.is_empty() {
@@ -40,6 +48,11 @@ impl<'a> Driver<'a> {
             let column = query.levels[level].outputs.iter().position(|output| key.is_some() && output.var == key);
             key = column.map(|column| Var { item, column });
         }
+    }
+
+    /// Whether the rows that count in a shard are those whose value in this column belongs there.
+    pub fn reaches(&self, var: Var) -> bool {
+        self.reached.contains(&var)
     }
 
     /// Whether another table's rows that count are in the same shard as the driver's.

@@ -12,7 +12,7 @@ use pg_query::protobuf::{AExprKind, SubLink, SubLinkType};
 use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Flow {
     /// Whatever bounds a column also bounds these.
     edges: HashMap<Var, Vec<Var>>,
@@ -57,6 +57,11 @@ impl Flow {
     /// The columns that a bound on one column bounds, itself included.
     pub fn reach(&self, from: Var) -> HashSet<Var> {
         closure(&self.edges, [from])
+    }
+
+    /// Each column that passes its bounds on, with one to which it passes them.
+    pub fn edges(&self) -> impl Iterator<Item = (Var, Var)> {
+        self.edges.iter().flat_map(|(&from, targets)| targets.iter().map(move |&to| (from, to)))
     }
 
     fn leading_to(&self, keys: impl IntoIterator<Item = Var>) -> HashSet<Var> {

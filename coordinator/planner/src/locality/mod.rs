@@ -9,9 +9,11 @@
 mod driver;
 mod flow;
 pub mod pins;
+mod restrictions;
 
 pub use driver::{Driver, is_unstable};
 pub use flow::{Flow, equalities, hash_alike, is_membership};
+pub use restrictions::Restriction;
 
 use crate::analysis::{LevelId, Query, Term, Var};
 use crate::syntax::tree::nodes;

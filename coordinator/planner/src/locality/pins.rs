@@ -86,6 +86,11 @@ pub fn compared_hash(column: &str, key: &Column) -> Sql {
     hash_as(in_range, widest(key))
 }
 
+/// The hash of a value of a column that could be a key. It is never NULL.
+pub fn column_hash(value: &str, column: &Column) -> Sql {
+    hash_as(value, &column.plain_type)
+}
+
 /// The hash of the key of the row that a query calls `alias`.
 pub fn row_hash(query: &Query, sharded: Sharded) -> String {
     let item = &query.items[sharded.key.item];

@@ -96,6 +96,19 @@ pub fn restate_dependent_columns(
     table: Table,
     edits: &mut Edits,
 ) -> Result<(), PlanError> {
+    let own = &query.items[item];
+    let name = |column: usize| format!("{}.{}", identifier(own.alias), identifier(own.columns[column]));
+    restate_dependent_columns_as(query, item, table, &name, edits)
+}
+
+/// The same where `sql_of` gives the SQL for each column.
+pub fn restate_dependent_columns_as(
+    query: &Query,
+    item: ItemId,
+    table: Table,
+    sql_of: &dyn Fn(usize) -> String,
+    edits: &mut Edits,
+) -> Result<(), PlanError> {
     let (own, relation) = (&query.items[item], table.relation);
     let level = &query.levels[own.level];
     let is_grouped = |column| level.group.iter().any(|term| term.var == Some(Var { item, column }));
@@ -121,7 +134,7 @@ pub fn restate_dependent_columns(
             return refuse(what, "Group in a subquery, and join the table to its result.");
         };
         let start = by + 1 + usize::from(matches!(tokens.kind(by + 1), Token::All | Token::Distinct));
-        edits.prepend(&(start..start + 1), format!("{}.{}, ", identifier(own.alias), identifier(name)));
+        edits.prepend(&(start..start + 1), sql_of(column) + ", ");
     }
     Ok(())
 }

@@ -39,7 +39,7 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
 }
 
 /// Whether an undistributed or reference table is an ordinary one, used in ordinary ways.
-fn is_worth_moving(query: &Query, item: ItemId, table: Table) -> bool {
+pub fn is_worth_moving(query: &Query, item: ItemId, table: Table) -> bool {
     let relation = table.relation;
     let is_users = table.placement == Placement::Reference || !crate::hiding::is_catalog(relation);
     let is_stored = matches!(relation.kind, RelationKind::Table | RelationKind::Partitioned) && !relation.temporary;

@@ -1,14 +1,15 @@
 //! Reads tables and subqueries elsewhere, and feeds their rows to a fragment.
 
 use super::{Planner, run};
-use crate::analysis::{ItemId, LevelId, Meaning, Placement, Query, Table, Test, calls};
+use crate::analysis::{ItemId, LevelId, Placement, Query, Table};
+use crate::locality::Restriction;
 use crate::plan::{Access, Delivery, Input, Part, Sql, Step, Target};
 use crate::rewrite::relations;
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::{self, child, nodes};
 use crate::{PlanError, identifier, refuse};
 use pg_query::NodeEnum;
-use pg_query::protobuf::{AExprKind, BoolExprType, NullTestType, Token};
+use pg_query::protobuf::Token;
 
 pub fn whole(source: Step, columns: Vec<String>) -> Input {
     Input { source, columns, delivery: Delivery::Whole }
@@ -63,15 +64,10 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
 
     /// Replaces a table by the columns and rows of it that the statement needs.
     pub fn add_table(&mut self, item: ItemId, table: Table<'a>) -> Result<(), PlanError> {
-        let query = self.planner.query;
-        let input = scan(self.planner, item, table)?;
-        relations::substitute(query, item, table, Part::Input(self.list.len()).into(), &mut self.edits);
-        self.list.push(input);
+        let rows = Part::Input(self.list.len()).into();
+        self.list.push(scan(self.planner, item, table)?);
         self.origins.push(Origin::Table(item));
-        if query.as_sharded(item).is_none() {
-            relations::detach_references_to(query, item, &mut self.edits)?;
-        }
-        relations::restate_dependent_columns(query, item, table, &mut self.edits)
+        replace_table(self.planner.query, item, table, rows, &mut self.edits)
     }
 
     /// Replaces a closed subquery by its result. False if its text or its columns are not known.
@@ -102,6 +98,15 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
     }
 }
 
+/// Puts a subquery in a table's place, in edits that have the common ones.
+pub fn replace_table(query: &Query, item: ItemId, table: Table, rows: Sql, edits: &mut Edits) -> Result<(), PlanError> {
+    relations::substitute(query, item, table, rows, edits);
+    if query.as_sharded(item).is_none() {
+        relations::detach_references_to(query, item, edits)?;
+    }
+    relations::restate_dependent_columns(query, item, table, edits)
+}
+
 /// Reads the columns and rows of a table that the statement needs, under the statement's names for them.
 pub fn scan(planner: &Planner, item: ItemId, table: Table) -> Result<Input, PlanError> {
     let Planner { query, edits, flow, .. } = planner;
@@ -126,39 +131,13 @@ pub fn scan(planner: &Planner, item: ItemId, table: Table) -> Result<Input, Plan
 
 /// A `WHERE` of the conditions that can be applied to a table's rows as they are read. They stay in the statement too.
 pub fn filter(planner: &Planner, item: ItemId, table: Table) -> Sql {
-    let query = planner.query;
-    let own = &query.items[item];
-    let applicable =
-        query.conditions.iter().enumerate().filter(|(_, it)| it.level == own.level && it.filters.contains(&item));
-    let render = |(index, condition): (usize, &crate::analysis::Condition)| {
-        let Test::Expression(node) = condition.test else { return None };
-        let mut columns = Vec::new();
-        let mut is_local = true;
-        tree::walk(node, &mut |inner| {
-            match (inner, query.meaning(inner)) {
-                (NodeEnum::ColumnRef(reference), Some(Meaning::Column(var))) if var.item == item => {
-                    columns.push((reference, var.column));
-                }
-                (NodeEnum::ColumnRef(_) | NodeEnum::SubLink(_), _) => is_local = false,
-                _ => {}
-            }
-            is_local
-        });
-        // Dropping a row below an outer join adds a row of NULLs, which the condition must then drop too.
-        let sees_padding = own.nullable_from.is_some_and(|first| first <= index);
-        if !is_local || !query.traits_of(node).is_repeatable() || sees_padding && !rejects_nulls(query, node) {
-            return None;
-        }
-        let whole = query.statement.expression(node)?;
-        let mut edits = planner.edits.within(whole.clone());
-        for (reference, column) in columns {
-            let span = query.statement.tokens.name(reference.location, reference.fields.len());
-            edits.replace(span, identifier(&table.relation.columns[column].name));
-        }
-        Some(sql!["(", edits.render(whole), ")"])
-    };
-    let filters: Vec<_> = applicable.filter_map(render).collect();
-    sql![if filters.is_empty() { "" } else { " WHERE " }, Sql::join(filters, " AND ")]
+    let name = |column: usize| identifier(&table.relation.columns[column].name);
+    where_clause(Restriction::render_all(planner.query, item, planner.edits, &name))
+}
+
+/// Empty without conditions.
+pub fn where_clause(conditions: Vec<impl Into<Sql>>) -> Sql {
+    sql![if conditions.is_empty() { "" } else { " WHERE " }, Sql::join(conditions, " AND ")]
 }
 
 fn check_movable(query: &Query, item: ItemId, table: Table) -> Result<(), PlanError> {
@@ -182,34 +161,4 @@ fn check_movable(query: &Query, item: ItemId, table: Table) -> Result<(), PlanEr
         );
     }
     Ok(())
-}
-
-/// Whether a condition is certainly not true when all its columns are NULL.
-fn rejects_nulls(query: &Query, node: &NodeEnum) -> bool {
-    let is_column = |side| matches!(child(side), Some(NodeEnum::ColumnRef(_)));
-    match node {
-        NodeEnum::ColumnRef(_) => true,
-        NodeEnum::NullTest(test) => test.nulltesttype() == NullTestType::IsNotNull && is_column(&test.arg),
-        NodeEnum::BoolExpr(logic) => match logic.boolop() {
-            BoolExprType::AndExpr => nodes(&logic.args).any(|operand| rejects_nulls(query, operand)),
-            BoolExprType::OrExpr => nodes(&logic.args).all(|operand| rejects_nulls(query, operand)),
-            _ => false,
-        },
-        NodeEnum::AExpr(test) => {
-            let name = crate::facts::Name::from_parts(&tree::strings(&test.name));
-            let compares = ["=", "<>", "<", "<=", ">", ">=", "~~", "~~*"].contains(&&*name.name)
-                && calls::is_standard(&name, query.context.facts);
-            match test.kind() {
-                // Under `transform_null_equals`, `a = NULL` is a test for NULL.
-                _ if [&test.lexpr, &test.rexpr].into_iter().filter_map(child).any(tree::is_null) => false,
-                AExprKind::AexprOp => compares && (is_column(&test.lexpr) || is_column(&test.rexpr)),
-                AExprKind::AexprIn | AExprKind::AexprOpAny | AExprKind::AexprLike | AExprKind::AexprIlike => {
-                    compares && is_column(&test.lexpr)
-                }
-                AExprKind::AexprBetween => is_column(&test.lexpr),
-                _ => false,
-            }
-        }
-        _ => false,
-    }
 }

@@ -18,6 +18,7 @@ mod pushdown;
 mod rewrite_rows;
 mod row_ids;
 mod sorted;
+mod spread;
 mod stages;
 mod with;
 
@@ -116,7 +117,7 @@ impl<'q, 'a> Planner<'q, 'a> {
             if let Some(step) = locking::plan(self)? {
                 return Ok(step);
             }
-            return pushdown::plan(self).map_or_else(|| gather::plan(self), Ok);
+            return pushdown::plan(self).map_or_else(|| spread::plan(self), Ok);
         }
         match query.levels[TOP].node {
             _ if query.writes().any(|(level, _)| level != TOP) => with::plan(self),

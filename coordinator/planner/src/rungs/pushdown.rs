@@ -9,11 +9,16 @@ use pg_query::NodeEnum;
 
 pub fn plan(planner: &Planner) -> Option<Step> {
     let query = planner.query;
-    let top = &query.levels[TOP];
     if query.writes().next().is_some() || query.effects.locks_rows {
         return None;
     }
-    let drivers = drivers(planner, TOP);
+    divided(planner, &drivers(planner, TOP))
+}
+
+/// Runs a read on the shards of one of these drivers, each of which has all that its shards need.
+pub fn divided(planner: &Planner, drivers: &[Driver]) -> Option<Step> {
+    let query = planner.query;
+    let top = &query.levels[TOP];
     let mut whole_groups = drivers.iter().filter(|driver| groups_by(query, TOP, driver.key));
     let is_unordered = top.sort.is_empty() && !top.is_limited();
     if let Some(driver) = whole_groups.clone().find(|driver| is_unordered && keeps_apart(query, TOP, driver.key)) {

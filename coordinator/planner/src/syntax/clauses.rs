@@ -25,12 +25,17 @@ pub struct Clauses {
 impl Clauses {
     /// None if the `SELECT` stands in parentheses or has no `FROM`.
     pub fn of(statement: &Statement) -> Option<Clauses> {
+        Clauses::within(statement, statement.span())
+    }
+
+    /// Of the query that has these tokens.
+    pub fn within(statement: &Statement, span: Span) -> Option<Clauses> {
         use Token::{Fetch, For, From, GroupP, Having, Limit, Offset, Order, Select, Where, Window};
         let tokens = &statement.tokens;
-        let find = |after: usize, kinds: &[Token]| keyword(tokens, after..tokens.len(), kinds);
-        let select = find(0, &[Select])?;
+        let find = |after: usize, kinds: &[Token]| keyword(tokens, after..span.end, kinds);
+        let select = find(span.start, &[Select])?;
         let from = find(select, &[From])?;
-        let tail = find(from, &[Limit, Offset, Fetch, For]).unwrap_or(tokens.len());
+        let tail = find(from, &[Limit, Offset, Fetch, For]).unwrap_or(span.end);
         let order = find(from, &[Order]).unwrap_or(tail);
         let having = find(from, &[Having, Window]).unwrap_or(order);
         let group = find(from, &[GroupP]).unwrap_or(having);

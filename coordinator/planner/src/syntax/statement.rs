@@ -185,6 +185,21 @@ impl Statement {
                 Statement::parse_one(self.slice(span.clone())).is_ok_and(|q| tree::outline(&q.node) == outline)
             })
     }
+
+    /// The tokens of an arm of a set operation, checked likewise.
+    pub(crate) fn arm(&self, select: &pg_query::protobuf::SelectStmt) -> Option<Span> {
+        use Token::{Ascii41, Except, Fetch, For, Intersect, Limit, Offset, Order, Select, Union};
+        let (tokens, node) = (&self.tokens, NodeEnum::SelectStmt(Box::new(select.clone())));
+        let bare = || {
+            let start = (0..tokens.at(tree::extent(&node)?.0)).rfind(|&index| tokens.kind(index) == Select)?;
+            let ends = [Ascii41, Except, Fetch, For, Intersect, Limit, Offset, Order, Union];
+            let end = tokens.outermost(start..tokens.len()).find(|&index| ends.contains(&tokens.kind(index)));
+            let span = start..end.unwrap_or(tokens.len());
+            let parsed = Statement::parse_one(self.slice(span.clone())).ok()?;
+            (tree::outline(&parsed.node) == tree::outline(&node)).then_some(span)
+        };
+        bare().or_else(|| self.subquery(&node))
+    }
 }
 
 fn ends_expression(kind: Token) -> bool {
@@ -200,5 +215,11 @@ impl Statement {
     pub(crate) fn call(&self, call: &pg_query::protobuf::FuncCall) -> Span {
         let name = self.tokens.name(call.location, call.funcname.len());
         name.start..self.tokens.after(name.end)
+    }
+
+    /// The same with its `FILTER`.
+    pub(crate) fn filtered_call(&self, call: &pg_query::protobuf::FuncCall) -> Span {
+        let own = self.call(call);
+        own.start..if call.agg_filter.is_some() { self.tokens.after(own.end + 1) } else { own.end }
     }
 }

@@ -1,0 +1,257 @@
+//! Decides, for one anchor, what moves and how, and prices that.
+
+use super::anchor::{self, Anchor, can_receive, hashed_column};
+use super::prices::{HASH, READ, Size, Strategy, shard_count};
+use super::search::{Found, Goal, Planned};
+use super::sources::{Source, Sources, Unit};
+use super::{Subject, assembly};
+use crate::analysis::{self, LevelId, Query, Sharded, TOP, Test, Var};
+use crate::estimate::values_among;
+use crate::locality::{equalities, groups_by, is_unstable, keeps_apart};
+use crate::rewrite::relations;
+use crate::syntax::tree::nodes;
+use pg_query::NodeEnum;
+use pg_query::protobuf::{BoolExprType, SubLinkType};
+use std::rc::Rc;
+
+pub struct Placement<'n, 'a> {
+    /// Without one the statement runs in one group.
+    pub anchor: Option<&'n Anchor<'a>>,
+    pub moves: Vec<Move>,
+    /// The one table that stays, if each group reads its shards as one table. It then hashes each input only once.
+    pub pooled: Option<Sharded<'a>>,
+    cost: f64,
+    rows: f64,
+}
+
+pub struct Move {
+    pub unit: Unit,
+    pub source: Rc<Source>,
+    /// The position among the source's columns by whose hash it is divided, and what that column is.
+    pub divided_by: Option<(usize, Var)>,
+}
+
+/// The cheapest plan of a statement as it is written.
+pub fn best(subject: &Subject) -> Found<Planned> {
+    let (query, anchors, sources) = (subject.query, anchor::all(subject), Sources::new(subject));
+    let finish = |placement: &Placement| {
+        let is_plain_table = |it: &Move| matches!(it.unit, Unit::Table(_)) && !it.source.is_reduced;
+        let only_gathers = placement.anchor.is_none() && placement.moves.iter().all(is_plain_table);
+        let Placement { cost, rows, .. } = *placement;
+        Some(Planned { step: assembly::assemble(subject, placement)?, cost, rows, only_gathers })
+    };
+    let mut placements = Vec::new();
+    // If nothing has to move, no source needs to be planned.
+    let keeps_all = |anchor: &&Anchor| query.sharded().all(|table| anchor.keeps(table));
+    for anchor in anchors.iter().filter(keeps_all) {
+        placements.extend(Placer { subject, sources: &sources, anchor: Some(anchor) }.place(false)?);
+    }
+    placements.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+    if let Some(planned) = placements.iter().filter(|placement| placement.moves.is_empty()).find_map(finish) {
+        return Ok(Some(planned));
+    }
+
+    let others = anchors.iter().filter(|anchor| !keeps_all(anchor)).map(Some);
+    for anchor in others.chain((subject.goal != Goal::Scan).then_some(None)) {
+        placements.extend(Placer { subject, sources: &sources, anchor }.place(false)?);
+    }
+    for anchor in anchors.iter().filter(|_| query.levels.len() > 1) {
+        placements.extend(Placer { subject, sources: &sources, anchor: Some(anchor) }.place(true)?);
+    }
+    placements.sort_by(|a, b| a.cost.total_cmp(&b.cost));
+    Ok(placements.iter().find_map(finish))
+}
+
+struct Placer<'p, 'n, 's, 'q, 'a> {
+    subject: &'p Subject<'s, 'q, 'a>,
+    sources: &'p Sources<'p, 's, 'q, 'a>,
+    anchor: Option<&'n Anchor<'a>>,
+}
+
+impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
+    /// A subquery that has both a table that can stay and one that cannot moves as a whole, unless `opens_subqueries`.
+    fn place(&self, opens_subqueries: bool) -> Found<Placement<'n, 'a>> {
+        let query = self.subject.query;
+        let mut moves = Vec::new();
+        let mut has_moved = vec![false; query.levels.len()];
+        let is_unstable = |level| self.anchor.is_some_and(|anchor| is_unstable(query, &anchor.driver, level));
+        for level in TOP + 1..query.levels.len() {
+            if has_moved[level] || !self.is_movable(level) {
+                continue;
+            }
+            let tables = || query.tables().map(|(item, _)| item).filter(|&item| query.is_inside(item, level));
+            let has_kept = || tables().any(|item| query.as_sharded(item).is_some() && !self.is_misplaced(item));
+            let has_misplaced = tables().any(|item| self.is_misplaced(item)) && !(opens_subqueries && has_kept());
+            let is_sent = query.reader(level).is_some_and(|item| self.is_sent(item));
+            if (has_misplaced || is_sent || query.inside(level).any(is_unstable))
+                && let Some(source) = self.sources.of(Unit::Level(level))?
+            {
+                has_moved[query.inside(level)].fill(true);
+                moves.push(self.delivered(Unit::Level(level), source));
+            }
+        }
+        if (0..query.levels.len()).any(|level| !has_moved[level] && is_unstable(level)) {
+            return Ok(None);
+        }
+        for (item, _) in query.tables().filter(|&(item, _)| !has_moved[query.items[item].level]) {
+            if self.is_misplaced(item) {
+                let Some(source) = self.sources.of(Unit::Table(item))? else { return Ok(None) };
+                moves.push(self.delivered(Unit::Table(item), source));
+            }
+        }
+        let kept: Vec<_> =
+            query.sharded().filter(|it| !has_moved[query.items[it.key.item].level] && self.keeps(*it)).collect();
+        let is_divided = |var: &Var| {
+            kept.iter().any(|table| table.key == *var) || moves.iter().any(|it| it.divided_by.unzip().1 == Some(*var))
+        };
+        let is_whole = self.anchor.is_none_or(|it| it.columns.iter().all(is_divided) && it.on_shards != kept.is_empty());
+        Ok(is_whole.then(|| self.priced(moves, &kept)))
+    }
+
+    fn keeps(&self, table: Sharded) -> bool {
+        self.anchor.is_some_and(|anchor| anchor.keeps(table))
+    }
+
+    fn is_sent(&self, item: usize) -> bool {
+        self.anchor.is_some_and(|anchor| anchor.columns.iter().any(|var| var.item == item))
+    }
+
+    fn is_misplaced(&self, item: usize) -> bool {
+        let query = self.subject.query;
+        match query.as_sharded(item) {
+            Some(table) => !self.keeps(table),
+            None => self.is_sent(item) || query.table(item).is_some_and(|it| it.placement == analysis::Placement::Home),
+        }
+    }
+
+    fn is_movable(&self, level: LevelId) -> bool {
+        let query = self.subject.query;
+        let holds_anchor = |anchor: &Anchor| anchor.driver.path.iter().any(|it| query.inside(level).contains(it));
+        query.is_closed(level) && !self.anchor.is_some_and(holds_anchor)
+    }
+
+    fn delivered(&self, unit: Unit, source: Rc<Source>) -> Move {
+        let columns = source.columns.iter().enumerate().filter_map(|(position, var)| Some((position, (*var)?)));
+        let mut usable = columns.filter(|&(_, var)| self.can_divide(unit, var));
+        Move { unit, divided_by: usable.next(), source }
+    }
+
+    fn can_divide(&self, unit: Unit, var: Var) -> bool {
+        let (query, flow) = (self.subject.query, &self.subject.planner.flow);
+        let Some(anchor) = self.anchor else { return false };
+        if let Some(own) = anchor.columns.iter().find(|own| own.item == var.item) {
+            return *own == var;
+        }
+        // What a subquery's own joins say of a column does not hold for the rows that they pad with NULLs.
+        let is_outside = |from: Var| !matches!(unit, Unit::Level(level) if query.is_inside(from.item, level));
+        self.subject.search.prices.strategy != Strategy::Broadcast
+            && hashed_column(query, var).is_some()
+            && (!anchor.on_shards || can_receive(query, anchor.driver.table, var))
+            && flow.edges().any(|(from, to)| to == var && is_outside(from) && anchor.driver.reaches(from))
+    }
+
+    fn priced(&self, moves: Vec<Move>, kept: &[Sharded<'a>]) -> Placement<'n, 'a> {
+        let Subject { query, estimates, search, .. } = self.subject;
+        let prices = &search.prices;
+        let delivery = |it: &Move| match (self.anchor, it.divided_by) {
+            (None, _) => prices.gathered(it.source.size, matches!(it.unit, Unit::Table(_))),
+            (_, None) => prices.broadcast(it.source.size),
+            (_, Some(_)) => prices.partitioned(it.source.size),
+        };
+        let inputs: f64 = moves.iter().map(|it| it.source.cost + delivery(it) + self.rescans(it)).sum();
+        let Some(anchor) = self.anchor else {
+            // One group also makes all the joined rows.
+            let cost = inputs + prices.step() + Size { rows: estimates.joined(TOP), width: self.width() }.moved();
+            return Placement { anchor: None, moves, pooled: None, cost, rows: estimates.result(TOP) };
+        };
+
+        // Each shard hashes what is broadcast, and picks its own rows out of its group's part of the rest.
+        let repeated = |copies: f64| -> f64 {
+            let price = |it: &Move| if it.divided_by.is_some() { READ / prices.groups } else { HASH };
+            moves.iter().map(|it| it.source.size.rows * price(it) * copies).sum()
+        };
+        let shards = if anchor.on_shards { shard_count(query, anchor.driver.table.colocation) } else { prices.groups };
+        let work = |copies: f64| repeated(copies) + self.finish(anchor, copies).0;
+        let pooled = match *kept {
+            [only] if can_pool(query, only) && (!moves.is_empty() || self.subject.goal != Goal::Whole) => {
+                // PostgreSQL has no statistics for the union of the shards, so it must be worth it.
+                let bar = prices.step() + estimates.stored(only.key.item) * READ / 2.0;
+                (work(shards) - work(prices.groups) > bar).then_some(only)
+            }
+            _ => None,
+        };
+        let copies = if pooled.is_some() { prices.groups } else { shards };
+        let (cost, rows) = (inputs + work(copies), self.finish(anchor, copies).1);
+        Placement { anchor: Some(anchor), moves, pooled, cost, rows }
+    }
+
+    /// The price of merging the rows of so many copies of the fragment, and the rows that then remain.
+    fn finish(&self, anchor: &Anchor, copies: f64) -> (f64, f64) {
+        let Subject { query, estimates, search, goal, .. } = self.subject;
+        let top = &query.levels[TOP];
+        let has_whole_groups = groups_by(query, TOP, anchor.driver.key);
+        let is_apart = has_whole_groups && keeps_apart(query, TOP, anchor.driver.key);
+        let mut rows = estimates.groups(TOP);
+        if !is_apart {
+            rows = values_among(estimates.joined(TOP), rows * copies).max(rows);
+        }
+        if let Some(limit) = estimates.limit(TOP).filter(|_| has_whole_groups) {
+            rows = rows.min(limit * copies);
+        }
+        match goal {
+            // A partial result's rows are priced by their reader too, but here they tell the anchors apart.
+            Goal::Partial | Goal::Scan => (rows - estimates.groups(TOP), rows),
+            Goal::Whole if is_apart && top.sort.is_empty() && !top.is_limited() => (0.0, estimates.result(TOP)),
+            Goal::Whole => (search.prices.partitioned(Size { rows, width: self.width() }), estimates.result(TOP)),
+        }
+    }
+
+    fn width(&self) -> f64 {
+        self.subject.query.levels[TOP].outputs.iter().map(|output| self.subject.estimates.width(output.var)).sum()
+    }
+
+    /// An input has no index, so a subquery that PostgreSQL evaluates for each row reads all of it each time.
+    fn rescans(&self, moved: &Move) -> f64 {
+        let Subject { query, estimates, search, .. } = self.subject;
+        let first = match moved.unit {
+            Unit::Table(item) => Some(query.items[item].level),
+            Unit::Level(level) => query.reader(level).map(|item| query.items[item].level),
+        };
+        let correlated = std::iter::successors(first, |&level| query.parent(level));
+        let levels: Vec<_> = correlated.take_while(|&level| query.is_correlated(level)).collect();
+        if levels.iter().all(|&level| becomes_join(query, level)) {
+            return 0.0;
+        }
+        let evaluations: f64 = levels.iter().filter_map(|&it| query.parent(it)).map(|it| estimates.joined(it)).product();
+        let visible = moved.source.size.rows / if moved.divided_by.is_some() { search.prices.groups } else { 1.0 };
+        evaluations * visible * READ
+    }
+}
+
+/// An index look-up for each row would have to try every shard of a union.
+fn can_pool(query: &Query, table: Sharded) -> bool {
+    let item = table.key.item;
+    let mut levels = std::iter::successors(Some(query.items[item].level), |&level| query.parent(level));
+    levels.all(|level| !query.is_correlated(level)) && relations::system_columns(query, item).is_empty()
+}
+
+/// Whether PostgreSQL turns a correlated subquery into a hash join.
+fn becomes_join(query: &Query, level: LevelId) -> bool {
+    let own = &query.levels[level];
+    let is_simple = !own.is_grouped() && !own.is_limited() && !own.is_distinct() && own.windows.is_empty();
+    let is_outer = |(a, b): (Var, Var)| query.items[a.item].level != query.items[b.item].level;
+    let mut conditions = query.conditions.iter().filter(|condition| condition.level == level);
+    let has_equality = conditions.any(|condition| equalities(query, condition).into_iter().any(is_outer));
+    let is_joined = own.link.is_none_or(|link| {
+        let is_it = |node: &NodeEnum| matches!(node, NodeEnum::SubLink(other) if std::ptr::eq(link, &**other));
+        let is_condition = query.conditions.iter().any(|condition| match condition.test {
+            Test::Expression(NodeEnum::BoolExpr(not)) if not.boolop() == BoolExprType::NotExpr => {
+                nodes(&not.args).any(is_it)
+            }
+            Test::Expression(node) => is_it(node),
+            Test::Using(..) => false,
+        });
+        link.sub_link_type() == SubLinkType::ExistsSublink && is_condition
+    });
+    is_simple && has_equality && is_joined
+}

@@ -1,0 +1,31 @@
+//! Other texts with the same answer as a statement's, which may have cheaper placements.
+
+mod block;
+mod bundle;
+mod ctes;
+mod decorrelate;
+mod partial;
+
+pub use ctes::inline_one as inline_ctes;
+
+use super::Subject;
+use crate::analysis::{Source, TOP};
+use block::Block;
+
+pub fn candidates(subject: &Subject) -> Vec<String> {
+    let query = subject.query;
+    let mut texts = Vec::new();
+    // Any other level is planned by itself if it moves.
+    let mut levels = vec![TOP];
+    while let Some(level) = levels.pop() {
+        levels.extend(query.items_of(level).filter_map(|item| match query.items[item].source {
+            Source::Subquery(inner) if !query.levels[inner].is_limited() => Some(inner),
+            _ => None,
+        }));
+        if let Some(block) = Block::of(subject, level) {
+            texts.extend(decorrelate::candidates(&block));
+            texts.extend(bundle::candidates(&block));
+        }
+    }
+    texts
+}
