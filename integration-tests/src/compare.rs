@@ -120,6 +120,11 @@ fn statements(script: &str) -> Vec<&str> {
     pg_query::split_with_parser(script).unwrap_or_else(|_| vec![script]).into_iter().map(str::trim).collect()
 }
 
+/// Whether a query has an outermost `ORDER BY`.
+pub fn is_ordered(sql: &str) -> bool {
+    Orders::default().is_ordered(sql)
+}
+
 /// Which of a session's prepared statements and cursors have an outermost `ORDER BY`.
 #[derive(Default)]
 struct Orders {

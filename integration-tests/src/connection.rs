@@ -9,6 +9,7 @@ use postgres_protocol::message::backend::{DataRowBody, ErrorFields, Message};
 use postgres_protocol::message::frontend;
 use postgres_protocol::{IsNull, Oid};
 use std::collections::HashMap;
+use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_postgres::Config;
@@ -33,6 +34,8 @@ pub struct Connection {
     received: BytesMut,
     user_types: HashMap<Oid, String>,
     cancel_key: (i32, i32),
+    /// How long the server may be silent.
+    pub patience: Duration,
 }
 
 impl Connection {
@@ -48,7 +51,7 @@ impl Connection {
             Host::Unix(directory) => Box::new(UnixStream::connect(directory.join(format!(".s.PGSQL.{port}"))).await?),
         };
         let mut connection =
-            Connection { stream, received: BytesMut::new(), user_types: HashMap::new(), cancel_key: (0, 0) };
+            Connection { stream, received: BytesMut::new(), user_types: HashMap::new(), cancel_key: (0, 0), patience: PATIENCE };
         connection.log_in(config).await?;
         Ok(connection)
     }
@@ -98,7 +101,7 @@ impl Connection {
                 return Ok(self.received.split_to(size));
             }
             self.received.reserve(16 << 10);
-            let read = tokio::time::timeout(PATIENCE, self.stream.read_buf(&mut self.received)).await;
+            let read = tokio::time::timeout(self.patience, self.stream.read_buf(&mut self.received)).await;
             anyhow::ensure!(read.context("the server says nothing")?? > 0, "the server closed the connection");
         }
     }

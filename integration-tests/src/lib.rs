@@ -12,12 +12,13 @@ pub mod faults;
 pub mod load;
 mod plain;
 mod psql;
+pub mod tpch;
 pub mod workloads;
 
 pub use answer::{Answer, Column, Failure, Row};
 pub use binary::{howdah, howdah_binary};
 pub use cluster::{Cluster, ClusterOptions, Process};
-pub use compare::{Comparison, Difference, Twins};
+pub use compare::{Comparison, Difference, Twins, is_ordered};
 pub use connection::{Connection, Protocol};
 pub use plain::PlainPostgres;
 pub use psql::{Psql, client_program};

@@ -3,8 +3,10 @@
 use crate::PATIENCE;
 use howdah_worker::postgres::supervisor::Programs;
 use percent_encoding::percent_decode_str;
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::LazyLock;
+use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -32,6 +34,10 @@ pub struct Psql {
 impl Psql {
     /// Feeds `script` to `psql`, which stops at the first error.
     pub async fn run(url: &str, script: impl AsRef<[u8]>) -> Psql {
+        Psql::run_within(url, script, PATIENCE).await
+    }
+
+    pub async fn run_within(url: &str, script: impl AsRef<[u8]>, patience: Duration) -> Psql {
         let options = ["-XAtw", "--set=ON_ERROR_STOP=1", "--set=VERBOSITY=verbose", "--file=-"];
         let mut command = client_program("psql", options, url);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -39,7 +45,7 @@ impl Psql {
         let mut stdin = child.stdin.take().expect("piped");
         // psql stops reading at an error, which its output then explains.
         let feed = async move { stdin.write_all(script.as_ref()).await.ok() };
-        let finished = tokio::time::timeout(PATIENCE, async { tokio::join!(feed, child.wait_with_output()).1 }).await;
+        let finished = tokio::time::timeout(patience, async { tokio::join!(feed, child.wait_with_output()).1 }).await;
         let output = finished.expect("psql did not finish in time").expect("cannot read from psql");
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         Psql { succeeded: output.status.success(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
@@ -51,8 +57,16 @@ impl Psql {
     }
 
     pub async fn try_output(url: &str, script: impl AsRef<[u8]>) -> anyhow::Result<String> {
-        let psql = Psql::run(url, script).await;
-        anyhow::ensure!(psql.succeeded, "psql failed: {}", psql.stderr.trim());
-        Ok(psql.stdout)
+        Psql::run(url, script).await.into_output()
+    }
+
+    pub fn into_output(self) -> anyhow::Result<String> {
+        anyhow::ensure!(self.succeeded, "psql failed: {}", self.stderr.trim());
+        Ok(self.stdout)
+    }
+
+    /// The line of a script after which `\copy` finds its files in `folder`.
+    pub fn change_directory(folder: &Path) -> String {
+        format!("\\cd '{}'\n", folder.to_string_lossy().replace('\\', "\\\\").replace('\'', "''"))
     }
 }

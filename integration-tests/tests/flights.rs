@@ -24,7 +24,7 @@ async fn joins_windows_percentiles_and_rollups_equal_postgres() {
         }
     };
     let load = TABLES.map(|table| format!("\\copy {table} FROM PROGRAM 'gzip -dcf {table}.csv*' {FORMAT}\n")).concat();
-    let load = format!("{}{load}ANALYZE;", change_directory(&folder));
+    let load = format!("{}{load}ANALYZE;", Psql::change_directory(&folder));
     assert_eq!(Psql::output(twins.cluster.url(), &load).await, Psql::output(twins.oracle.url(), &load).await);
 
     assert_eq!(both.howdah.value("SELECT count(*) >= 30000 FROM flights").await, "t");
@@ -35,10 +35,6 @@ async fn joins_windows_percentiles_and_rollups_equal_postgres() {
 async fn generate(url: &str, folder: &Path) {
     let export = TABLES.map(|table| format!("\\copy {table} TO '{table}.csv' {FORMAT}\n")).concat();
     let script =
-        format!("{}BEGIN;\n{}\n{export}ROLLBACK;", change_directory(folder), include_str!("flights/generate.sql"));
+        format!("{}BEGIN;\n{}\n{export}ROLLBACK;", Psql::change_directory(folder), include_str!("flights/generate.sql"));
     Psql::output(url, script).await;
-}
-
-fn change_directory(folder: &Path) -> String {
-    format!("\\cd '{}'\n", folder.to_str().unwrap().replace('\\', "\\\\").replace('\'', "''"))
 }

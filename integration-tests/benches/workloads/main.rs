@@ -1,18 +1,21 @@
-//! Runs the scripts in `workloads/` with pgbench, by turns on Howdah, one PostgreSQL and a peer.
+//! Runs the pgbench scripts and the queries in `workloads/`, by turns on Howdah, one PostgreSQL and a peer.
 
 mod memory;
 mod pgbench;
+mod queries;
 mod report;
 mod system;
 mod workload;
 
 use anyhow::Context;
 use clap::Parser;
-use howdah_integration_tests::{Cluster, ClusterOptions, PlainPostgres};
+use howdah_integration_tests::{Cluster, ClusterOptions, PlainPostgres, Process};
 use howdah_worker::postgres::supervisor::Setting;
 use pgbench::{Load, Protocol};
+use queries::Timings;
 use report::{Cell, Report};
 use std::num::NonZeroU32;
+use std::time::Duration;
 use system::System;
 use tokio::signal::unix::{SignalKind, signal};
 use workload::{Script, Workload};
@@ -21,7 +24,7 @@ use workload::{Script, Workload};
 #[derive(Parser)]
 #[command(name = "workloads", bin_name = "cargo bench --bench workloads --")]
 struct Options {
-    /// Workloads or single scripts, such as `tenant` or `bank/point_read` [default: all]
+    /// Workloads or single scripts and queries, such as `tenant`, `bank/point_read` or `tpch/q9` [default: all]
     #[arg(value_name = "WORKLOAD")]
     chosen: Vec<String>,
 
@@ -43,13 +46,21 @@ struct Options {
     #[arg(long, default_value = "5")]
     seconds: NonZeroU32,
 
-    /// Runs of each script on each system; the medians are reported
+    /// Runs of each script and query on each system; the medians are reported
     #[arg(long, default_value = "3")]
     rounds: NonZeroU32,
 
     /// Length of the unmeasured run that precedes each script's rounds
     #[arg(long, value_name = "SECONDS", default_value_t = 1)]
     warm_up: u32,
+
+    /// TPC-H's scale factor: about this many gigabytes of rows
+    #[arg(long, default_value = "1", value_parser = scale)]
+    scale: f64,
+
+    /// How long one query may take
+    #[arg(long, value_name = "SECONDS", default_value = "60")]
+    timeout: NonZeroU32,
 
     /// Workers in Howdah's cluster
     #[arg(long, default_value_t = 2)]
@@ -64,13 +75,17 @@ struct Options {
     bench: bool,
 }
 
+fn scale(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|scale| (0.01..=100_000.0).contains(scale)).ok_or("expected a number from 0.01 to 100000")
+}
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     if !std::env::args().any(|argument| argument == "--bench") {
         return Ok(());
     }
     let options = Options::parse();
-    let workloads = Workload::choose(&options.chosen)?;
+    let workloads = Workload::choose(&options.chosen, options.scale)?;
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
 
     let pg_settings: Vec<_> = options.settings.iter().map(Setting::to_string).collect();
@@ -84,14 +99,15 @@ async fn main() -> anyhow::Result<()> {
 
     let mut report = Report::default();
     let mut outcome = tokio::select! {
-        outcome = measure_all(&options, &workloads, &mut systems, &mut report) => outcome,
+        outcome = measure_all(&options, &workloads, &cluster, &mut systems, &mut report) => outcome,
         _ = interrupt.recv() => Err(anyhow::anyhow!("interrupted")),
         _ = terminate.recv() => Err(anyhow::anyhow!("terminated")),
     };
-    let Options { workers, protocol, seconds, rounds, .. } = options;
+    let Options { workers, protocol, seconds, rounds, scale, .. } = options;
     let cores = std::thread::available_parallelism()?;
-    println!("{workers} workers, {cores} cores, {protocol} statements, medians of {rounds} rounds of {seconds} s");
-    println!("{report}");
+    println!("{workers} workers, {cores} cores, medians of {rounds} rounds");
+    println!("Scripts run {seconds} s with {protocol} statements. TPC-H is at scale {scale}.");
+    print!("{report}");
     if let Some(peer) = systems.get_mut(2) {
         outcome = outcome.and(peer.leave().await.context("cannot clean up on the peer"));
     }
@@ -101,15 +117,18 @@ async fn main() -> anyhow::Result<()> {
 async fn measure_all(
     options: &Options,
     workloads: &[Workload],
+    cluster: &Cluster,
     systems: &mut [System<'_>],
     report: &mut Report,
 ) -> anyhow::Result<()> {
     for workload in workloads {
-        for system in systems.iter_mut() {
-            let name = system.name;
-            eprintln!("loading {} into {name}", workload.name);
-            system.load(workload).await.with_context(|| format!("cannot load {} into {name}", workload.name))?;
+        let mut timings = load(workload, systems).await?;
+        for query in &workload.queries {
+            let timeout = Duration::from_secs(options.timeout.get().into());
+            timings.measure(query, systems, options.rounds.get(), timeout).await;
         }
+        timings.daemon_memory = memory::peak_size(&cluster.processes().iter().map(Process::pid).collect::<Vec<_>>());
+        report.timings.extend((!workload.queries.is_empty()).then_some(timings));
         for script in &workload.scripts {
             for &clients in &options.clients {
                 report.add(&script.name, clients.get(), measure(options, script, clients.get(), systems).await);
@@ -121,6 +140,20 @@ async fn measure_all(
         }
     }
     Ok(())
+}
+
+async fn load(workload: &Workload, systems: &mut [System<'_>]) -> anyhow::Result<Timings> {
+    let (folder, mut timings) = (tempfile::tempdir()?, Timings::default());
+    let scripts = workload.loading(folder.path())?;
+    for system in systems {
+        let (name, what) = (system.name, &workload.name);
+        eprintln!("loading {what} into {name}");
+        let times = system.load(workload, &scripts).await.with_context(|| format!("cannot load {what} into {name}"))?;
+        for ((step, _), time) in scripts.iter().zip(times) {
+            timings.add_preparation(format!("{what}: {step}"), name, time);
+        }
+    }
+    Ok(timings)
 }
 
 /// One cell for each system. A system on which pgbench fails is not tried again for this script.

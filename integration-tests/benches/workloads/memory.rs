@@ -9,7 +9,16 @@ const LISTENING: &str = "0A";
 
 /// The sum of the processes' PSS, in which a page that several share counts once.
 pub fn proportional_size(pids: &[Pid]) -> Option<u64> {
-    let kibibytes = |&pid| process::field(pid, "smaps_rollup", "Pss")?.strip_suffix(" kB")?.parse::<u64>().ok();
+    sum_of(pids, "smaps_rollup", "Pss")
+}
+
+/// The sum of the most that each has ever had resident.
+pub fn peak_size(pids: &[Pid]) -> Option<u64> {
+    sum_of(pids, "status", "VmHWM")
+}
+
+fn sum_of(pids: &[Pid], file: &str, field: &str) -> Option<u64> {
+    let kibibytes = |&pid| process::field(pid, file, field)?.strip_suffix(" kB")?.parse::<u64>().ok();
     pids.iter().filter_map(kibibytes).reduce(|sum, size| sum + size).map(|sum| sum << 10)
 }
 

@@ -1,7 +1,8 @@
 //! The table of results, in Markdown.
 
 use crate::pgbench::Sample;
-use crate::system::{PEER, POSTGRES};
+use crate::queries::Timings;
+use crate::system::{HOWDAH, PEER, POSTGRES};
 use comfy_table::{CellAlignment, Table, presets};
 use std::fmt;
 
@@ -38,6 +39,7 @@ impl Cell {
 pub struct Report {
     rows: Vec<Vec<String>>,
     errors: Vec<String>,
+    pub timings: Vec<Timings>,
 }
 
 impl Report {
@@ -64,24 +66,33 @@ impl Report {
     }
 
     pub fn check(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(self.errors.is_empty(), "some runs broke off:\n{}", self.errors.join("\n"));
+        let failures = self.timings.iter().flat_map(|timings| timings.failures(&[HOWDAH, POSTGRES]));
+        let errors: Vec<_> = self.errors.iter().cloned().chain(failures).collect();
+        anyhow::ensure!(errors.is_empty(), "some runs failed:\n{}", errors.join("\n"));
         Ok(())
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut table = Table::new();
-        table.load_style(presets::ASCII_MARKDOWN).set_header(HEADINGS).add_rows(&self.rows);
-        table.column_iter_mut().skip(FIRST_FIGURE).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-        table.fmt(formatter)
+        if !self.rows.is_empty() {
+            writeln!(formatter, "{}", table(&HEADINGS, &self.rows, FIRST_FIGURE))?;
+        }
+        self.timings.iter().try_for_each(|timings| write!(formatter, "\n{timings}"))
     }
 }
 
-fn median(sorted: &[f64]) -> Option<f64> {
+pub fn table(headings: &[&str], rows: &[Vec<String>], first_figure: usize) -> Table {
+    let mut table = Table::new();
+    table.load_style(presets::ASCII_MARKDOWN).set_header(headings).add_rows(rows);
+    table.column_iter_mut().skip(first_figure).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table
+}
+
+pub fn median(sorted: &[f64]) -> Option<f64> {
     Some((sorted.get(sorted.len() / 2)? + sorted[(sorted.len() - 1) / 2]) / 2.0)
 }
 
-fn show(figure: Option<f64>, decimals: usize) -> String {
+pub fn show(figure: Option<f64>, decimals: usize) -> String {
     figure.map_or("-".to_owned(), |figure| format!("{figure:.decimals$}"))
 }

@@ -5,12 +5,14 @@ use crate::workload::Workload;
 use howdah_common::process::Pid;
 use howdah_common::quote;
 use howdah_integration_tests::{Cluster, PlainPostgres, Psql, url_of_database};
+use std::time::{Duration, Instant};
 use url::Url;
 
 pub const HOWDAH: &str = "Howdah";
 pub const POSTGRES: &str = "PostgreSQL";
 pub const PEER: &str = "peer";
 
+const LONGEST_SCRIPT: Duration = Duration::from_secs(6 * 3600);
 const CAN_DISTRIBUTE: &str = "SELECT count(*) > 0 FROM pg_proc WHERE proname = 'create_distributed_table'";
 const NODES: &str = "SELECT nodename, nodeport FROM pg_dist_node";
 
@@ -76,16 +78,23 @@ impl<'a> System<'a> {
         memory::proportional_size(&(self.processes)())
     }
 
-    /// Fails, and changes nothing, if a table's name is taken.
-    pub async fn load(&mut self, workload: &Workload) -> anyhow::Result<()> {
+    /// Runs each named script in the workload's new tables, and returns their times. Fails, and changes nothing, if a
+    /// table's name is taken.
+    pub async fn load(&mut self, workload: &Workload, scripts: &[(&str, String)]) -> anyhow::Result<Vec<Duration>> {
         let tables = workload.tables()?;
         self.run(&format!("BEGIN;\n{}\nCOMMIT;", workload.read("schema.sql")?)).await?;
         self.tables = tables;
         if self.distributes {
             self.run(&workload.read("distribute.sql")?).await?;
         }
-        self.run(&workload.read("load.sql")?).await?;
-        self.run(&format!("VACUUM {}", self.table_list())).await.map(drop)
+        let mut times = Vec::new();
+        for (_, script) in scripts {
+            let started = Instant::now();
+            self.run(script).await?;
+            times.push(started.elapsed());
+        }
+        self.run(&format!("VACUUM {}", self.table_list())).await?;
+        Ok(times)
     }
 
     pub async fn unload(&mut self) -> anyhow::Result<()> {
@@ -111,6 +120,6 @@ impl<'a> System<'a> {
     }
 
     async fn run(&self, script: &str) -> anyhow::Result<String> {
-        Psql::try_output(&self.url, script).await
+        Psql::run_within(&self.url, script, LONGEST_SCRIPT).await.into_output()
     }
 }

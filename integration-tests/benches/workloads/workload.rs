@@ -1,13 +1,19 @@
-//! The folders in `workloads/`. Each has `schema.sql`, `distribute.sql`, `load.sql` and pgbench scripts.
+//! The folders in `workloads/`. Each has `schema.sql`, `distribute.sql`, `load.sql`, and pgbench scripts or
+//! queries. TPC-H's rows and queries are generated.
 
 use anyhow::Context;
+use howdah_integration_tests::tpch;
 use pg_query::NodeEnum;
 use std::path::{Path, PathBuf};
+
+const TPCH: &str = "tpch";
 
 pub struct Workload {
     pub name: String,
     pub scripts: Vec<Script>,
+    pub queries: Vec<Query>,
     directory: PathBuf,
+    scale: f64,
 }
 
 pub struct Script {
@@ -16,20 +22,40 @@ pub struct Script {
     pub path: PathBuf,
 }
 
+pub struct Query {
+    /// `workload/query`
+    pub name: String,
+    pub sql: String,
+}
+
 impl Workload {
-    /// The workloads with the scripts that `chosen` names, or with all if it is empty.
-    pub fn choose(chosen: &[String]) -> anyhow::Result<Vec<Workload>> {
+    /// The workloads with the scripts and queries that `chosen` names, or with all if it is empty.
+    pub fn choose(chosen: &[String], scale: f64) -> anyhow::Result<Vec<Workload>> {
         let directories = entries(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/workloads")))?;
-        let mut workloads = directories.into_iter().map(Workload::at).collect::<anyhow::Result<Vec<_>>>()?;
-        let known: Vec<_> = workloads.iter().flat_map(|workload| &workload.scripts).map(|s| s.name.as_str()).collect();
+        let mut workloads = directories.into_iter().map(|it| Workload::at(it, scale)).collect::<anyhow::Result<Vec<_>>>()?;
+        let known: Vec<_> = workloads.iter().flat_map(Workload::names).collect();
         if let Some(unknown) = chosen.iter().find(|choice| !known.iter().any(|script| covers(choice, script))) {
             anyhow::bail!("there is no workload {unknown:?}; there are {}", known.join(", "));
         }
+        let is_chosen = |name: &str| chosen.is_empty() || chosen.iter().any(|choice| covers(choice, name));
         for workload in &mut workloads {
-            workload.scripts.retain(|script| chosen.is_empty() || chosen.iter().any(|c| covers(c, &script.name)));
+            workload.scripts.retain(|script| is_chosen(&script.name));
+            workload.queries.retain(|query| is_chosen(&query.name));
         }
-        workloads.retain(|workload| !workload.scripts.is_empty());
+        workloads.retain(|workload| workload.names().next().is_some());
         Ok(workloads)
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.scripts.iter().map(|script| &*script.name).chain(self.queries.iter().map(|query| &*query.name))
+    }
+
+    /// The psql scripts that fill its tables, each with its name. They may read files that this writes into `folder`.
+    pub fn loading(&self, folder: &Path) -> anyhow::Result<Vec<(&'static str, String)>> {
+        if self.name != TPCH {
+            return Ok(vec![("load", self.read("load.sql")?)]);
+        }
+        Ok(vec![("COPY", tpch::generate(self.scale, folder)?), ("index, analyse", self.read("after_load.sql")?)])
     }
 
     pub fn read(&self, file: &str) -> anyhow::Result<String> {
@@ -46,11 +72,22 @@ impl Workload {
         Ok(tables.collect())
     }
 
-    fn at(directory: PathBuf) -> anyhow::Result<Workload> {
+    fn at(directory: PathBuf, scale: f64) -> anyhow::Result<Workload> {
         let name = stem(&directory);
-        let paths = entries(&directory)?.into_iter().filter(|path| path.extension().is_some_and(|e| e == "pgbench"));
-        let scripts = paths.map(|path| Script { name: format!("{name}/{}", stem(&path)), path }).collect();
-        Ok(Workload { name, scripts, directory })
+        let (mut scripts, mut queries) = (Vec::new(), Vec::new());
+        for path in entries(&directory)? {
+            let name = format!("{name}/{}", stem(&path));
+            match path.extension().and_then(|extension| extension.to_str()) {
+                Some("pgbench") => scripts.push(Script { name, path }),
+                Some("query") => queries.push(Query { name, sql: std::fs::read_to_string(path)? }),
+                _ => {}
+            }
+        }
+        if name == TPCH {
+            let numbered = tpch::queries(scale).into_iter().zip(1..);
+            queries.extend(numbered.map(|(sql, number)| Query { name: format!("{name}/q{number}"), sql }));
+        }
+        Ok(Workload { name, scripts, queries, directory, scale })
     }
 }
 
