@@ -10,6 +10,7 @@ mod faults;
 mod flights;
 mod generated;
 mod global_index;
+mod joins;
 mod locks;
 mod login;
 mod merge;

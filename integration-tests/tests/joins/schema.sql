@@ -1,0 +1,13 @@
+CREATE TABLE regions (region int PRIMARY KEY, name text NOT NULL);
+CREATE TABLE buyers (buyer int PRIMARY KEY, region int, name text NOT NULL, code varchar(8), credit numeric(10,2));
+CREATE TABLE sales (sale bigint PRIMARY KEY, buyer bigint, day date NOT NULL, code text, total numeric, note text);
+CREATE TABLE lines (sale bigint, line int, item smallint, quantity int, price float8, PRIMARY KEY (sale, line));
+CREATE TABLE items (item int PRIMARY KEY, kind text, weight int, tags text[]);
+CREATE TABLE watched (buyer int, reason text);
+CREATE INDEX ON sales (buyer);
+SELECT create_reference_table('regions');
+SELECT create_distributed_table('buyers', 'buyer', shard_count => 5);
+SELECT create_distributed_table('sales', 'sale', shard_count => 4);
+SELECT create_distributed_table('lines', 'sale', colocate_with => 'sales');
+SELECT create_distributed_table('items', 'item', shard_count => 3);
+CREATE VIEW spending AS SELECT buyer, count(*) AS sales, sum(total) AS total FROM sales GROUP BY buyer;
