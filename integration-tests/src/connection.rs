@@ -50,8 +50,13 @@ impl Connection {
             Host::Tcp(host) => Box::new(TcpStream::connect((host.as_str(), port)).await?),
             Host::Unix(directory) => Box::new(UnixStream::connect(directory.join(format!(".s.PGSQL.{port}"))).await?),
         };
-        let mut connection =
-            Connection { stream, received: BytesMut::new(), user_types: HashMap::new(), cancel_key: (0, 0), patience: PATIENCE };
+        let mut connection = Connection {
+            stream,
+            received: BytesMut::new(),
+            user_types: HashMap::new(),
+            cancel_key: (0, 0),
+            patience: PATIENCE,
+        };
         connection.log_in(config).await?;
         Ok(connection)
     }

@@ -34,7 +34,10 @@ async fn joins_windows_percentiles_and_rollups_equal_postgres() {
 /// Writes the CSV files, and leaves the tables empty.
 async fn generate(url: &str, folder: &Path) {
     let export = TABLES.map(|table| format!("\\copy {table} TO '{table}.csv' {FORMAT}\n")).concat();
-    let script =
-        format!("{}BEGIN;\n{}\n{export}ROLLBACK;", Psql::change_directory(folder), include_str!("flights/generate.sql"));
+    let script = format!(
+        "{}BEGIN;\n{}\n{export}ROLLBACK;",
+        Psql::change_directory(folder),
+        include_str!("flights/generate.sql")
+    );
     Psql::output(url, script).await;
 }

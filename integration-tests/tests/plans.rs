@@ -67,7 +67,10 @@ async fn plan(client: &Client, database: &Database, facts: &mut Facts, sql: &str
     let statement = howdah_planner::parse(sql).unwrap().remove(0);
     loop {
         let (settings, consulting) = (&Default::default(), &Default::default());
-        match howdah_planner::plan(&statement, &Context { facts, database, parameter_types, settings, consulting }) {
+        match howdah_planner::plan(
+            &statement,
+            &Context { facts, database, parameter_types, examples: &[], settings, consulting },
+        ) {
             Ok(plan) => return plan.step.to_string(),
             Err(PlanError::NeedFacts(request)) => {
                 facts.absorb(client.query_one(FACTS_SQL, &[&request]).await.unwrap().get(0)).unwrap();

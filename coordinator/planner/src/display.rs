@@ -127,7 +127,8 @@ fn write_inputs(inputs: &[Input], indent: usize, f: &mut Formatter<'_>) -> Resul
             Delivery::ByHash => " by hash",
             Delivery::Partitioned => " partitioned",
         };
-        write!(f, "\n{:indent$}Input {} ({}){delivery}: ", "", index + 1, input.columns.join(", "))?;
+        let index = input.probed.map(|column| format!(", indexed by {}", input.columns[column])).unwrap_or_default();
+        write!(f, "\n{:indent$}Input {} ({}){delivery}{index}: ", "", index + 1, input.columns.join(", "))?;
         write_step(&input.source, indent, f)?;
     }
     Ok(())

@@ -281,6 +281,16 @@ impl Facts {
     }
 }
 
+impl Column {
+    /// Whether two of its values are the same if they are equal, as `1.0` and `1.00` are not.
+    pub fn is_exact(&self) -> bool {
+        use crate::hash::{family, oid};
+        let types = [oid::BOOL, oid::INT8, oid::TEXT, oid::DATE, oid::TIMESTAMP, oid::TIMESTAMPTZ, oid::UUID];
+        let is_padded_alike = [oid::BPCHAR, oid::NUMERIC].contains(&self.base_type) && self.modifier >= 0;
+        self.deterministic && (types.contains(&family(self.base_type)) || is_padded_alike)
+    }
+}
+
 impl View {
     pub fn allows(&self, privilege: &str) -> bool {
         self.may_select

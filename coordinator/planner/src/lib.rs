@@ -42,6 +42,8 @@ pub struct Context<'a> {
     pub database: &'a Database,
     /// The types that the home group gave the statement's parameters.
     pub parameter_types: &'a [u32],
+    /// The literals that its parameters were lifted from, if any were. They guide estimates, and nothing else.
+    pub examples: &'a [plan::Parameter],
     /// The session's values of the settings that the coordinator observes. Plans are cached under them.
     pub settings: &'a BTreeMap<&'static str, String>,
     /// Notes each use of [`Context::statistics`].

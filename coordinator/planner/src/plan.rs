@@ -268,6 +268,8 @@ pub struct Input {
     /// and collations, and refuses pseudo-types such as `record`.
     pub columns: Vec<String>,
     pub delivery: Delivery,
+    /// The column by which the fragment finds rows again and again. Many rows get an index on it.
+    pub probed: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! An input as one group has it.
 
-use super::shapes::Layout;
+use super::shapes::{Layout, Shape};
 use bytes::{BufMut, BytesMut};
 use howdah_common::catalog::Shard;
 use howdah_common::frame;
@@ -57,7 +57,10 @@ impl Delivered {
         write!(out, "(SELECT {} FROM ", self.layout.restored).ok();
         match &self.store {
             Store::Table(name) => {
-                write!(out, "(SELECT * FROM howdah.{name} WHERE howdah.is_intact('howdah.{name}')) AS input").ok()
+                // As a subquery the test runs once however often the table is probed, but rules out a parallel plan.
+                let once = if self.layout.indexed.is_some() { "SELECT " } else { "" };
+                write!(out, "(SELECT * FROM howdah.{name} WHERE ({once}howdah.is_intact('howdah.{name}'))) AS input")
+                    .ok()
             }
             Store::Arrays(arrays) => {
                 let calls: Vec<_> =
@@ -68,7 +71,9 @@ impl Delivered {
         if let Some(Shard { min_hash, max_hash, .. }) = shard.filter(|_| self.layout.is_hashed) {
             write!(out, " WHERE c{} BETWEEN {min_hash} AND {max_hash}", self.layout.columns.len()).ok();
         }
-        out.push(')');
+        // Otherwise a value that came as text would be parsed again for each row that it is joined to.
+        let is_parsed = self.layout.indexed.is_none() && !self.layout.columns.iter().all(Shape::is_binary);
+        out.push_str(if is_parsed { " OFFSET 0)" } else { ")" });
     }
 }
 

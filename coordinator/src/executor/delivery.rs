@@ -17,6 +17,8 @@ use std::sync::Arc;
 const ARRAY_BYTES: usize = 1 << 20;
 /// Below this a table costs more than those copies do.
 const LEAST_TABLE_BYTES: usize = 128 << 10;
+/// Arrays cannot have an index, so those that want one must be short.
+const PROBED_ARRAY_BYTES: usize = 8 << 10;
 /// `RETURNING` is put back in the source's order, for which the coordinator must hold its rows, up to this many.
 const MAX_ORDERED_ROWS: usize = 100_000;
 
@@ -61,6 +63,7 @@ impl Delivery {
     pub fn new(layout: Arc<Layout>, places: &[Place], keeps_order: bool) -> Self {
         let bin = |place: &Place| {
             let array_bytes = (ARRAY_BYTES / place.shards.len().max(1)).max(LEAST_TABLE_BYTES);
+            let array_bytes = if layout.indexed.is_some() { PROBED_ARRAY_BYTES } else { array_bytes };
             Bin { group: place.group, rows: BytesMut::new(), count: 0, array_bytes, scratch: None }
         };
         let (ranges, shards) = if layout.is_hashed { ranges(places) } else { Default::default() };

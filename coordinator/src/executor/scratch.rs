@@ -14,7 +14,7 @@ use howdah_common::ids::GroupId;
 use howdah_proto::tasks::request::Kind;
 use howdah_proto::tasks::{Action, Empty, Statement, Task, WINDOW};
 
-const CREATE: &str = "SELECT howdah.create_scratch($1, $2, $3, CURRENT_USER)";
+const CREATE: &str = "SELECT howdah.create_scratch($1, $2, $3, $4, CURRENT_USER)";
 
 pub struct Scratch {
     pub name: String,
@@ -44,7 +44,8 @@ impl Executor {
         let create = Call::internal(CREATE)
             .bind(&self.planned.cluster_key.0)
             .bind(&name)
-            .bind(columns.collect::<Vec<_>>().join(", "));
+            .bind(columns.collect::<Vec<_>>().join(", "))
+            .bind(layout.indexed.map(|number| format!("c{number}")).unwrap_or_default());
         let copy =
             statement(&format!("COPY howdah.{name} FROM STDIN (FORMAT binary, FREEZE)"), &[], &Formats::default(), 0);
         let mut statements = vec![fixed("BEGIN ISOLATION LEVEL READ COMMITTED, READ WRITE")];

@@ -23,6 +23,8 @@ pub struct Layout {
     /// The select list that restores the columns from `c1`, `c2` and so on.
     pub restored: String,
     pub is_hashed: bool,
+    /// The column on which a scratch table has an index, counted from 1.
+    pub indexed: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -75,7 +77,8 @@ impl Layout {
             format!("{value}{collation} AS {}", howdah_common::quote::identifier(name))
         };
         let restored: Vec<_> = input.columns.iter().zip(&columns).enumerate().map(restore).collect();
-        Layout { restored: restored.join(", "), is_hashed: input.delivery != Delivery::Whole, columns }
+        let indexed = input.probed.filter(|&at| columns.get(at).is_some_and(Shape::is_binary)).map(|at| at + 1);
+        Layout { restored: restored.join(", "), is_hashed: input.delivery != Delivery::Whole, indexed, columns }
     }
 
     pub fn formats(&self) -> Formats {

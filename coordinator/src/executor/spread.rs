@@ -130,8 +130,9 @@ impl Executor {
     async fn survey<'a>(&mut self, step: &'a Step, run: &mut Execution<'_>, survey: &mut Survey<'a>) -> SqlResult<()> {
         let Routed::Fragment(placed) = self.route(step, Command::Select, run).await? else { return Ok(()) };
         for input in placed.inputs {
+            let is_equal = |other: &Input| other.source == input.source && other.probed == input.probed;
             if input.delivery == Delivery::Whole {
-                if let Some(equals) = survey.equals.iter_mut().find(|equals| equals[0].source == input.source) {
+                if let Some(equals) = survey.equals.iter_mut().find(|equals| is_equal(equals[0])) {
                     equals.push(input);
                     continue;
                 }

@@ -36,7 +36,7 @@ pub fn gathered(source: &Step, columns: usize) -> Step {
         target: Target::AnyGroup,
         sql: Sql(vec![Part::Text("SELECT * FROM ".into()), Part::Input(0), Part::Text(" howdah_rows".into())]),
         access: Access::Read,
-        inputs: vec![Input { source: source.clone(), columns, delivery: Delivery::Whole }],
+        inputs: vec![Input { source: source.clone(), columns, delivery: Delivery::Whole, probed: None }],
         recheck: None,
         merge: None,
     })

@@ -32,6 +32,7 @@ use dispatch::Portal;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame::{self, backend, frontend};
 use howdah_common::ids::GroupId;
+use howdah_planner::plan::Parameter;
 use howdah_proto::tasks::Task;
 use rustc_hash::FxHashMap;
 use std::collections::HashMap;
@@ -58,6 +59,8 @@ struct Session {
     is_skipping: bool,
     /// The position in the output of the answer to a Bind, if only its Describe has followed.
     just_bound: Option<usize>,
+    /// The literals of the statement that is being planned, which have become its parameters.
+    examples: Vec<Parameter>,
     is_listening: bool,
     /// Holds the home connection between statements, so that its notifications arrive.
     listener: Option<LeaseId>,
@@ -77,6 +80,7 @@ pub async fn serve(coordinator: Arc<Coordinator>, stream: Box<dyn Stream>, login
         cursors: HashMap::new(),
         is_skipping: false,
         just_bound: None,
+        examples: Vec::new(),
         is_listening: false,
         listener: None,
     };

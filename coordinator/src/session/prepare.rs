@@ -259,6 +259,7 @@ impl Session {
                 facts: &scope.facts.lock(),
                 database: &database,
                 parameter_types,
+                examples: &self.examples,
                 settings: &self.executor.settings.effective,
                 consulting: &Consulting::default(),
             });

@@ -113,7 +113,10 @@ impl Session {
             {
                 // Errors must speak of the text that the client sent.
                 self.analyse(source.text, &[], Origin::Analysis).await.map_err(|error| shift(error, source.offset))?;
-                return Ok(bound(self.prepare(&text, &types_of(&parameters)).await?, parameters));
+                self.examples.clone_from(&parameters);
+                let prepared = self.prepare(&text, &types_of(&parameters)).await;
+                self.examples.clear();
+                return Ok(bound(prepared?, parameters));
             }
         }
         let prepared = self.prepare_parsed(source.text, parsed, &[], source.offset).await?;

@@ -32,7 +32,8 @@ impl Workload {
     /// The workloads with the scripts and queries that `chosen` names, or with all if it is empty.
     pub fn choose(chosen: &[String], scale: f64) -> anyhow::Result<Vec<Workload>> {
         let directories = entries(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/workloads")))?;
-        let mut workloads = directories.into_iter().map(|it| Workload::at(it, scale)).collect::<anyhow::Result<Vec<_>>>()?;
+        let mut workloads =
+            directories.into_iter().map(|it| Workload::at(it, scale)).collect::<anyhow::Result<Vec<_>>>()?;
         let known: Vec<_> = workloads.iter().flat_map(Workload::names).collect();
         if let Some(unknown) = chosen.iter().find(|choice| !known.iter().any(|script| covers(choice, script))) {
             anyhow::bail!("there is no workload {unknown:?}; there are {}", known.join(", "));

@@ -125,14 +125,17 @@ impl Estimates<'_, '_> {
         let (column, value) = if is_turned { (right, left) } else { (left, right) };
         let var = self.own_column(column, level).filter(|_| self.own_items(value, level).is_empty())?;
         let (lower, upper) = match (test.kind(), symbol(test), value) {
-            (AExprKind::AexprBetween, _, NodeEnum::List(ends)) => (nodes(&ends.items).next(), nodes(&ends.items).nth(1)),
+            (AExprKind::AexprBetween, _, NodeEnum::List(ends)) => {
+                (nodes(&ends.items).next(), nodes(&ends.items).nth(1))
+            }
             (AExprKind::AexprOp, order @ ("<" | "<=" | ">" | ">="), _) if order.starts_with('<') == is_turned => {
                 (Some(value), None)
             }
             (AExprKind::AexprOp, "<" | "<=" | ">" | ">=", _) => (None, Some(value)),
             _ => return None,
         };
-        let below = |value| self.statistics(var)?.fraction_below(constants::position(value)?);
+        let below =
+            |value| self.statistics(var)?.fraction_below(constants::position(value, self.query.context.examples)?);
         let bounds = ranges.entry(var).or_default();
         (bounds.lower, bounds.upper) = (lower.map(below).or(bounds.lower), upper.map(below).or(bounds.upper));
         Some(())
@@ -190,7 +193,9 @@ impl Estimates<'_, '_> {
         let Some(var) = self.own_column(column, level) else { return EQUAL };
         match self.statistics(var) {
             _ if tree::is_null(value) => 0.0,
-            Some(statistics) => statistics.fraction_equal(constants::literal(value).as_deref()),
+            Some(statistics) => {
+                statistics.fraction_equal(constants::literal(value, self.query.context.examples).as_deref())
+            }
             None => 1.0 / self.distinct(var),
         }
     }

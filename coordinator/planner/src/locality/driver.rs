@@ -19,12 +19,19 @@ pub struct Driver<'a> {
 impl<'a> Driver<'a> {
     /// None if an outer join, a limit or a group on the way to `root` mixes the rows of different shards.
     pub fn of(query: &Query<'a>, flow: &Flow, table: Sharded<'a>, root: LevelId) -> Option<Self> {
-        Self::dividing(query, flow, table, &[table.key], root)
+        Self::dividing(query, flow, table, &[table.key], root, &|_| false)
     }
 
     /// The same for rows that are sent to the shards of `table` by the hash of a column. Two columns are those that a
-    /// full join compares, each of which divides its own side.
-    pub fn dividing(query: &Query<'a>, flow: &Flow, table: Sharded<'a>, by: &[Var], root: LevelId) -> Option<Self> {
+    /// full join compares, each of which divides its own side. A level that `is_partial` may give each shard's own first rows.
+    pub fn dividing(
+        query: &Query<'a>,
+        flow: &Flow,
+        table: Sharded<'a>,
+        by: &[Var],
+        root: LevelId,
+        is_partial: &dyn Fn(LevelId) -> bool,
+    ) -> Option<Self> {
         let (mut item, mut key, mut path) = (by.first()?.item, Some(by[0]).filter(|_| by.len() == 1), Vec::new());
         loop {
             let level = query.items[item].level;
@@ -38,7 +45,7 @@ impl<'a> Driver<'a> {
                 return Some(Driver { table, item, key, path, reached });
             }
             // People rely on the order of a subquery, and PostgreSQL keeps it.
-            if !separates(query, level, key) || !query.levels[level].sort.is_empty() {
+            if !(separates(query, level, key) && query.levels[level].sort.is_empty() || is_partial(level)) {
                 return None;
             }
             item = (0..query.items.len()).find(|&reader| query.body(reader) == Some(level))?;

@@ -1,6 +1,6 @@
 //! Reads tables and subqueries elsewhere, and feeds their rows to a fragment.
 
-use super::{Planner, run};
+use super::{Planner, probes, run};
 use crate::analysis::{ItemId, LevelId, Placement, Query, Table};
 use crate::locality::Restriction;
 use crate::plan::{Access, Delivery, Input, Part, Sql, Step, Target};
@@ -12,7 +12,7 @@ use pg_query::NodeEnum;
 use pg_query::protobuf::Token;
 
 pub fn whole(source: Step, columns: Vec<String>) -> Input {
-    Input { source, columns, delivery: Delivery::Whole }
+    Input { source, columns, delivery: Delivery::Whole, probed: None }
 }
 
 /// `c1`, `c2` and so on.
@@ -126,7 +126,8 @@ pub fn scan(planner: &Planner, item: ItemId, table: Table) -> Result<Input, Plan
     };
     let from = relations::scan(query, table, name, edits);
     let sql = sql!["SELECT ", list.join(", "), " FROM ", from, filter(planner, item, table)];
-    Ok(whole(run(target, sql, Access::Read, Vec::new()), columns))
+    let probed = probes::probed_column(query, item).and_then(|var| needed().position(|it| it == var.column));
+    Ok(Input { probed, ..whole(run(target, sql, Access::Read, Vec::new()), columns) })
 }
 
 /// A `WHERE` of the conditions that can be applied to a table's rows as they are read. They stay in the statement too.

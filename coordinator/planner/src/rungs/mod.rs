@@ -14,6 +14,7 @@ mod merge;
 mod merge_rows;
 mod modify;
 mod one_shard;
+mod probes;
 mod pushdown;
 mod rewrite_rows;
 mod row_ids;

@@ -41,6 +41,10 @@ impl Clauses {
         let group = find(from, &[GroupP]).unwrap_or(having);
         Some(Clauses { select, from, filter: find(from, &[Where]).unwrap_or(group), group, having, order, tail })
     }
+
+    pub fn add_condition(&self, condition: &str, edits: &mut Edits) {
+        add_condition(self.filter..self.group, condition, edits);
+    }
 }
 
 /// The same for an `UPDATE` or a `DELETE`.
@@ -66,12 +70,7 @@ impl WriteClauses {
     }
 
     pub fn add_condition(&self, condition: &str, edits: &mut Edits) {
-        if self.filter < self.returning {
-            edits.append(&(0..self.filter + 1), " (");
-            edits.append(&(0..self.returning), format!(") AND ({condition}) "));
-        } else {
-            edits.append(&(0..self.returning), format!(" WHERE {condition} "));
-        }
+        add_condition(self.filter..self.returning, condition, edits);
     }
 
     /// The target and the items that are joined to it, as a `SELECT` lists them.
@@ -79,6 +78,15 @@ impl WriteClauses {
         let joined = (self.from < self.filter).then(|| edits.render_clauses(self.from + 1..self.filter));
         Sql::join([edits.render(self.target.clone())].into_iter().chain(joined), ", ")
     }
+}
+
+/// `clause` has the tokens of a `WHERE`, or is empty where one would stand.
+fn add_condition(clause: Span, condition: &str, edits: &mut Edits) {
+    if clause.is_empty() {
+        return edits.append(&(0..clause.end), format!(" WHERE {condition} "));
+    }
+    edits.append(&(0..clause.start + 1), " (");
+    edits.append(&clause, format!(") AND ({condition}) "));
 }
 
 /// The first of these keywords that starts a clause.

@@ -69,6 +69,8 @@ pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -
         // The lock table is shared: with the defaults above it holds about 150,000 shards and indexes.
         Setting::new("max_locks_per_transaction", "256"),
         Setting::new("wal_level", "logical"),
+        // A statement has a copy of each expression for each shard, and compiling them all takes seconds.
+        Setting::new("jit", "off"),
         // The planner's settings, which every session shows to its coordinator.
         Setting::new("howdah.count_distinct_error_rate", "0"),
         Setting::new("howdah.join_strategy", "auto"),

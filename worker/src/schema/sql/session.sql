@@ -71,8 +71,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WHERE found[1] NOT ILIKE 'howdah.%'
 $$;
 
--- A table for a large input, which only `reader` can use.
-CREATE FUNCTION howdah.create_scratch(key text, name text, columns text, reader name) RETURNS void
+-- A table for a large input, which only `reader` can use. `indexed` is one of its columns, or empty.
+CREATE FUNCTION howdah.create_scratch(key text, name text, columns text, indexed text, reader name) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     grantee oid;
@@ -80,6 +80,12 @@ BEGIN
     PERFORM howdah.check_key(key);
     PERFORM howdah.set_mode(key, 'reconcile');
     EXECUTE format('CREATE UNLOGGED TABLE howdah.%I (%s) USING heap WITH (autovacuum_enabled = off)', name, columns);
+    IF indexed <> '' THEN
+        -- A B-tree cannot hold long values.
+        EXECUTE format('CREATE INDEX ON howdah.%I USING %s (%I)', name, (
+            SELECT CASE WHEN attlen > 0 THEN 'btree' ELSE 'hash' END FROM pg_attribute
+            WHERE attrelid = format('howdah.%I', name)::regclass AND attname = indexed), indexed);
+    END IF;
     -- Default privileges apply here too.
     FOR grantee IN
         SELECT DISTINCT acl.grantee FROM pg_class, aclexplode(relacl) acl

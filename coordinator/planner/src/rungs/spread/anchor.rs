@@ -29,8 +29,12 @@ impl Anchor<'_> {
 
 pub fn all<'a>(subject: &Subject<'_, '_, 'a>) -> Vec<Anchor<'a>> {
     let (query, flow) = (subject.query, &subject.planner.flow);
+    let is_partial = |level: LevelId| {
+        let is_marked = |item: ItemId| subject.search.is_partial(query.items[item].alias);
+        query.levels[level].is_limited() && query.reader(level).is_some_and(is_marked)
+    };
     let anchor = |table, columns: &[Var], on_shards| {
-        let driver = Driver::dividing(query, flow, table, columns, TOP)?;
+        let driver = Driver::dividing(query, flow, table, columns, TOP, &is_partial)?;
         Some(Anchor { driver, columns: columns.to_vec(), on_shards })
     };
     let mut anchors: Vec<_> = query.sharded().filter_map(|table| anchor(table, &[table.key], true)).collect();
@@ -39,7 +43,8 @@ pub fn all<'a>(subject: &Subject<'_, '_, 'a>) -> Vec<Anchor<'a>> {
 
     let mut joined: Vec<_> = flow.edges().map(|(from, _)| vec![from]).collect();
     joined.extend((0..query.levels.len()).flat_map(|level| full_join_columns(query, level)));
-    joined.retain(|columns| columns.iter().all(|&var| hashed_column(query, var).is_some() && can_send(query, var.item)));
+    joined
+        .retain(|columns| columns.iter().all(|&var| hashed_column(query, var).is_some() && can_send(query, var.item)));
     joined.sort_unstable();
     joined.dedup();
     for columns in joined {

@@ -2,11 +2,11 @@
 //!
 //! The inputs take the places of what moves, and the statement is then pushed down and merged like any other.
 
+use super::Subject;
 use super::anchor::{Anchor, hashed_column};
 use super::placement::{Move, Placement};
 use super::search::Goal;
 use super::sources::{Unit, listed, used_columns};
-use super::Subject;
 use crate::analysis::Query;
 use crate::identifier;
 use crate::locality::pins::column_hash;
@@ -34,7 +34,8 @@ pub fn assemble(subject: &Subject, placement: &Placement) -> Option<Step> {
         let renamed = relations::renamed_columns(query, item, table);
         let list = listed(used_columns(query, item).into_iter().map(|column| renamed[column].clone()));
         // With no `WHERE`, PostgreSQL can join through each shard's indexes.
-        let shard = sql!["SELECT ", list, " FROM ", relations::scan(query, table, relations::shard_name(table), &edits)];
+        let shard =
+            sql!["SELECT ", list, " FROM ", relations::scan(query, table, relations::shard_name(table), &edits)];
         replace_table(query, item, table, Part::EachShard(shard).into(), &mut on_shards).ok()?;
     }
 
@@ -77,12 +78,12 @@ fn input(query: &Query, moved: &Move) -> Option<Input> {
         Unit::Table(item) => positions.iter().map(|&column| query.items[item].columns[column].to_owned()).collect(),
         Unit::Level(_) => numbered(positions.len().max(1)),
     };
-    let source = moved.source.step.clone();
+    let (source, probed) = (moved.source.step.clone(), moved.probed);
     let Some((position, var)) = moved.divided_by else {
-        return Some(Input { source, columns, delivery: Delivery::Whole });
+        return Some(Input { source, columns, delivery: Delivery::Whole, probed });
     };
     let hash = column_hash(&format!("c{}", position + 1), hashed_column(query, var)?);
-    Some(Input { source: with_hash(source, columns.len(), &hash), columns, delivery: Delivery::Partitioned })
+    Some(Input { source: with_hash(source, columns.len(), &hash), columns, delivery: Delivery::Partitioned, probed })
 }
 
 /// Gives each fragment the inputs that it names, and sends those for the driver's shards where the anchor says.

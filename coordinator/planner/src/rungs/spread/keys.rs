@@ -59,7 +59,10 @@ impl<'p, 's, 'q, 'a> Keys<'p, 's, 'q, 'a> {
                 continue;
             }
             let saving = |it: &Membership| rows * (1.0 - it.kept - READ) - it.cost;
-            let best = self.rivals(column, &mut excluded, MOST_JOINS).into_iter().max_by(|a, b| saving(a).total_cmp(&saving(b)));
+            let best = self
+                .rivals(column, &mut excluded, MOST_JOINS)
+                .into_iter()
+                .max_by(|a, b| saving(a).total_cmp(&saving(b)));
             if let Some(best) = best.filter(|best| saving(best) > self.subject.search.prices.step()) {
                 rows *= best.kept;
                 chosen.push(best);
@@ -81,7 +84,8 @@ impl<'p, 's, 'q, 'a> Keys<'p, 's, 'q, 'a> {
         excluded.push(source.item);
         let others = self.bounds_of(source.item).filter(|&(&other, _)| other != source && joins > 1);
         let best_of = |(&other, _)| {
-            let beside = self.rivals(other, excluded, joins - 1).into_iter().filter(|it| self.is_beside(it.column, it.source));
+            let beside =
+                self.rivals(other, excluded, joins - 1).into_iter().filter(|it| self.is_beside(it.column, it.source));
             beside.min_by(|a, b| a.kept.total_cmp(&b.kept))
         };
         let inner: Vec<_> = others.filter_map(best_of).collect();
@@ -112,7 +116,11 @@ impl<'p, 's, 'q, 'a> Keys<'p, 's, 'q, 'a> {
         let mut conditions = own_conditions(query, item, table);
         conditions.extend(membership.inner.iter().filter_map(|inner| self.text(inner)));
         let (column, source) = (name(membership.column)?, name(membership.source)?);
-        Some(format!("{column} IN (SELECT {source} FROM {} AS {ALIAS}{})", name_in_from(table), where_clause(conditions)))
+        Some(format!(
+            "{column} IN (SELECT {source} FROM {} AS {ALIAS}{})",
+            name_in_from(table),
+            where_clause(conditions)
+        ))
     }
 
     fn bounds_of(&self, item: ItemId) -> impl Iterator<Item = (&Var, &Vec<Var>)> {

@@ -52,7 +52,10 @@ fn can_spread(query: &Query) -> bool {
     // The select list and the order of the result are still evaluated once for each row.
     let is_volatile = query.levels[TOP + 1..].iter().any(|level| level.traits.volatile)
         || query.levels[TOP].has_volatile_source
-        || query.conditions.iter().any(|it| matches!(it.test, Test::Expression(node) if query.traits_of(node).volatile));
+        || query
+            .conditions
+            .iter()
+            .any(|it| matches!(it.test, Test::Expression(node) if query.traits_of(node).volatile));
     is_read && is_readable && !is_volatile && !query.traits().wants_home() && query.items.len() <= MOST_ITEMS
 }
 

@@ -1,17 +1,17 @@
 //! Decides, for one anchor, what moves and how, and prices that.
 
 use super::anchor::{self, Anchor, can_receive, hashed_column};
-use super::prices::{HASH, READ, Size, Strategy, shard_count};
+use super::prices::{HASH, PROBE, READ, Size, Strategy, shard_count};
 use super::search::{Found, Goal, Planned};
 use super::sources::{Source, Sources, Unit};
 use super::{Subject, assembly};
-use crate::analysis::{self, LevelId, Query, Sharded, TOP, Test, Var};
+use crate::analysis::{self, ItemId, LevelId, Query, Sharded, TOP, Test, Var, calls};
 use crate::estimate::values_among;
-use crate::locality::{equalities, groups_by, is_unstable, keeps_apart};
+use crate::locality::{groups_by, is_unstable, keeps_apart};
 use crate::rewrite::relations;
-use crate::syntax::tree::nodes;
+use crate::rungs::probes;
 use pg_query::NodeEnum;
-use pg_query::protobuf::{BoolExprType, SubLinkType};
+use pg_query::protobuf::AExprKind;
 use std::rc::Rc;
 
 pub struct Placement<'n, 'a> {
@@ -29,6 +29,8 @@ pub struct Move {
     pub source: Rc<Source>,
     /// The position among the source's columns by whose hash it is divided, and what that column is.
     pub divided_by: Option<(usize, Var)>,
+    /// The position of the column that it needs an index on.
+    pub probed: Option<usize>,
 }
 
 /// The cheapest plan of a statement as it is written.
@@ -104,7 +106,8 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
         let is_divided = |var: &Var| {
             kept.iter().any(|table| table.key == *var) || moves.iter().any(|it| it.divided_by.unzip().1 == Some(*var))
         };
-        let is_whole = self.anchor.is_none_or(|it| it.columns.iter().all(is_divided) && it.on_shards != kept.is_empty());
+        let is_whole =
+            self.anchor.is_none_or(|it| it.columns.iter().all(is_divided) && it.on_shards != kept.is_empty());
         Ok(is_whole.then(|| self.priced(moves, &kept)))
     }
 
@@ -112,11 +115,11 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
         self.anchor.is_some_and(|anchor| anchor.keeps(table))
     }
 
-    fn is_sent(&self, item: usize) -> bool {
+    fn is_sent(&self, item: ItemId) -> bool {
         self.anchor.is_some_and(|anchor| anchor.columns.iter().any(|var| var.item == item))
     }
 
-    fn is_misplaced(&self, item: usize) -> bool {
+    fn is_misplaced(&self, item: ItemId) -> bool {
         let query = self.subject.query;
         match query.as_sharded(item) {
             Some(table) => !self.keeps(table),
@@ -133,7 +136,10 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
     fn delivered(&self, unit: Unit, source: Rc<Source>) -> Move {
         let columns = source.columns.iter().enumerate().filter_map(|(position, var)| Some((position, (*var)?)));
         let mut usable = columns.filter(|&(_, var)| self.can_divide(unit, var));
-        Move { unit, divided_by: usable.next(), source }
+        let query = self.subject.query;
+        let probed = unit.item(query).and_then(|item| probes::probed_column(query, item));
+        let probed = probed.and_then(|var| source.columns.iter().position(|&column| column == Some(var)));
+        Move { unit, divided_by: usable.next(), probed, source }
     }
 
     fn can_divide(&self, unit: Unit, var: Var) -> bool {
@@ -210,22 +216,41 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
         self.subject.query.levels[TOP].outputs.iter().map(|output| self.subject.estimates.width(output.var)).sum()
     }
 
-    /// An input has no index, so a subquery that PostgreSQL evaluates for each row reads all of it each time.
+    /// The price of finding an input's rows for each outer row, where PostgreSQL cannot hash them once.
     fn rescans(&self, moved: &Move) -> f64 {
         let Subject { query, estimates, search, .. } = self.subject;
-        let first = match moved.unit {
-            Unit::Table(item) => Some(query.items[item].level),
-            Unit::Level(level) => query.reader(level).map(|item| query.items[item].level),
+        let Some(item) = moved.unit.item(query) else { return 0.0 };
+        let (own, rows) = (&query.items[item], moved.source.size.rows);
+        let levels = probes::per_row_levels(query, own.level);
+        let evaluations: f64 = match own.nullable_from {
+            _ if !levels.is_empty() => {
+                levels.iter().filter_map(|&it| query.parent(it)).map(|it| estimates.joined(it)).product()
+            }
+            Some(_) if !compares_for_equality(query, item) => {
+                let preserved = query.items_of(own.level).filter(|&other| query.items[other].nullable_from.is_none());
+                preserved.map(|other| estimates.filtered(other)).fold(1.0, f64::max)
+            }
+            _ => return 0.0,
         };
-        let correlated = std::iter::successors(first, |&level| query.parent(level));
-        let levels: Vec<_> = correlated.take_while(|&level| query.is_correlated(level)).collect();
-        if levels.iter().all(|&level| becomes_join(query, level)) {
-            return 0.0;
+        match (moved.probed, moved.divided_by) {
+            (Some(_), _) => (rows + evaluations) * PROBE,
+            (None, Some(_)) => evaluations * rows / search.prices.groups * READ,
+            (None, None) => evaluations * rows * READ,
         }
-        let evaluations: f64 = levels.iter().filter_map(|&it| query.parent(it)).map(|it| estimates.joined(it)).product();
-        let visible = moved.source.size.rows / if moved.divided_by.is_some() { search.prices.groups } else { 1.0 };
-        evaluations * visible * READ
     }
+}
+
+/// Whether some `=` has an item on one side and others on the other, so that PostgreSQL can hash the join.
+fn compares_for_equality(query: &Query, item: ItemId) -> bool {
+    (0..query.conditions.len()).any(|index| {
+        let is_equality = match query.conditions[index].test {
+            Test::Expression(NodeEnum::AExpr(test)) => {
+                test.kind() == AExprKind::AexprOp && calls::is_equality(test, query.context.facts)
+            }
+            test => matches!(test, Test::Using(..)),
+        };
+        is_equality && matches!(query.items_tested(index)[..], ref items @ [_, _, ..] if items.contains(&item))
+    })
 }
 
 /// An index look-up for each row would have to try every shard of a union.
@@ -233,25 +258,4 @@ fn can_pool(query: &Query, table: Sharded) -> bool {
     let item = table.key.item;
     let mut levels = std::iter::successors(Some(query.items[item].level), |&level| query.parent(level));
     levels.all(|level| !query.is_correlated(level)) && relations::system_columns(query, item).is_empty()
-}
-
-/// Whether PostgreSQL turns a correlated subquery into a hash join.
-fn becomes_join(query: &Query, level: LevelId) -> bool {
-    let own = &query.levels[level];
-    let is_simple = !own.is_grouped() && !own.is_limited() && !own.is_distinct() && own.windows.is_empty();
-    let is_outer = |(a, b): (Var, Var)| query.items[a.item].level != query.items[b.item].level;
-    let mut conditions = query.conditions.iter().filter(|condition| condition.level == level);
-    let has_equality = conditions.any(|condition| equalities(query, condition).into_iter().any(is_outer));
-    let is_joined = own.link.is_none_or(|link| {
-        let is_it = |node: &NodeEnum| matches!(node, NodeEnum::SubLink(other) if std::ptr::eq(link, &**other));
-        let is_condition = query.conditions.iter().any(|condition| match condition.test {
-            Test::Expression(NodeEnum::BoolExpr(not)) if not.boolop() == BoolExprType::NotExpr => {
-                nodes(&not.args).any(is_it)
-            }
-            Test::Expression(node) => is_it(node),
-            Test::Using(..) => false,
-        });
-        link.sub_link_type() == SubLinkType::ExistsSublink && is_condition
-    });
-    is_simple && has_equality && is_joined
 }

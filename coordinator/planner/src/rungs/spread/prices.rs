@@ -15,6 +15,8 @@ const STEP: f64 = 500.0;
 /// PostgreSQL reading a row, and putting one in a hash table.
 pub const READ: f64 = 0.05;
 pub const HASH: f64 = 0.1;
+/// Putting a row in an index, or finding one there.
+pub const PROBE: f64 = 1.0;
 /// Rows that all go to one group also leave the others idle.
 const GATHERED: f64 = 1.5;
 /// Outweighs any difference in rows.

@@ -50,7 +50,7 @@ pub struct Search<'s> {
     known: RefCell<HashMap<(String, Goal), Option<Rc<Planned>>>>,
     depth: Cell<usize>,
     statements: Cell<usize>,
-    /// The user's aliases, and those of the subqueries whose groups may be partial.
+    /// The user's aliases, and those of the subqueries that may give the groups or the first rows of each shard.
     taken: HashSet<String>,
     partial: RefCell<HashSet<String>>,
 }

@@ -1,12 +1,11 @@
 //! Turns a table or a subquery that must move into a query of its own, which gives only what the statement needs.
 
+use super::Subject;
 use super::keys::Keys;
 use super::prices::Size;
 use super::search::{Found, Goal};
-use super::Subject;
 use crate::analysis::{ItemId, LevelId, Meaning, Query, Table, Var};
 use crate::facts::Column;
-use crate::hash::{family, oid};
 use crate::identifier;
 use crate::locality::Restriction;
 use crate::plan::{Sql, Step, Target};
@@ -29,6 +28,16 @@ pub enum Unit {
     Table(ItemId),
     /// A subquery that means the same when it stands alone.
     Level(LevelId),
+}
+
+impl Unit {
+    /// The item of `FROM` that it is.
+    pub fn item(self, query: &Query) -> Option<ItemId> {
+        match self {
+            Unit::Table(item) => Some(item),
+            Unit::Level(level) => query.reader(level),
+        }
+    }
 }
 
 pub struct Source {
@@ -144,7 +153,8 @@ impl<'p, 's, 'q, 'a> Sources<'p, 's, 'q, 'a> {
             return None;
         }
         let mut edits = Edits::new(query.statement);
-        let inside = query.sharded().map(|it| (it.key.item, it.table)).filter(|&(item, _)| query.is_inside(item, level));
+        let inside =
+            query.sharded().map(|it| (it.key.item, it.table)).filter(|&(item, _)| query.is_inside(item, level));
         for (item, table) in inside.filter(|&(item, _)| has_plain_references(query, item)) {
             let reduction = self.keys.reduction(item, Unit::Level(level));
             if reduction.is_empty() {
@@ -165,26 +175,20 @@ impl<'p, 's, 'q, 'a> Sources<'p, 's, 'q, 'a> {
     fn repeats_outputs(&self, level: LevelId) -> bool {
         let (query, estimates) = (self.subject.query, &self.subject.estimates);
         let vars: Option<Vec<_>> = query.levels[level].outputs.iter().map(|output| output.var).collect();
-        ignores_duplicates(query, level) && vars.is_some_and(|it| self.has_many_duplicates(&it, estimates.joined(level)))
+        ignores_duplicates(query, level)
+            && vars.is_some_and(|it| self.has_many_duplicates(&it, estimates.joined(level)))
     }
 
     fn has_many_duplicates(&self, vars: &[Var], rows: f64) -> bool {
         let Subject { query, estimates, search, .. } = self.subject;
         let remaining = estimates.combinations(vars.to_vec()) * search.prices.groups;
-        vars.iter().all(|&var| query.origin(var).is_some_and(is_exact))
+        vars.iter().all(|&var| query.origin(var).is_some_and(Column::is_exact))
             && remaining + search.prices.step() < rows * WORTH_DEDUPLICATING
     }
 
     fn width(&self, columns: &[Option<Var>]) -> f64 {
         columns.iter().map(|&var| self.subject.estimates.width(var)).sum()
     }
-}
-
-/// Whether two of a column's values are the same if they are equal, as `1.0` and `1.00` are not.
-pub fn is_exact(column: &Column) -> bool {
-    let types = [oid::BOOL, oid::INT8, oid::TEXT, oid::DATE, oid::TIMESTAMP, oid::TIMESTAMPTZ, oid::UUID];
-    let is_padded_alike = [oid::BPCHAR, oid::NUMERIC].contains(&column.base_type) && column.modifier >= 0;
-    column.deterministic && (types.contains(&family(column.base_type)) || is_padded_alike)
 }
 
 /// A table as a query for it names it.
@@ -211,9 +215,7 @@ pub fn listed(items: impl Iterator<Item = String>) -> String {
 pub fn used_columns(query: &Query, item: ItemId) -> Vec<usize> {
     let own = &query.items[item];
     let level = &query.levels[own.level];
-    let is_using = |node: &NodeEnum| {
-        matches!(node, NodeEnum::JoinExpr(it) if it.is_natural || !it.using_clause.is_empty() || it.alias.is_some())
-    };
+    let is_using = |node: &NodeEnum| matches!(node, NodeEnum::JoinExpr(it) if it.is_natural || !it.using_clause.is_empty() || it.alias.is_some());
     let ignores_list = own.starred
         && level.link.is_some_and(|link| link.sub_link_type() == SubLinkType::ExistsSublink)
         && ignores_duplicates(query, own.level)
@@ -247,9 +249,7 @@ pub fn has_plain_references(query: &Query, item: ItemId) -> bool {
 /// The other arms of a set operation decide the type of a bare literal.
 fn keeps_types(query: &Query, level: LevelId) -> bool {
     let own = &query.levels[level];
-    let is_untyped = |node: &NodeEnum| {
-        tree::is_null(node) || tree::string_constant(node).is_some()
-    };
+    let is_untyped = |node: &NodeEnum| tree::is_null(node) || tree::string_constant(node).is_some();
     let has_collation = |node| tree::contains(node, |it| matches!(it, NodeEnum::CollateClause(_)));
     own.node.is_some() || !own.outputs.iter().filter_map(|it| it.node).any(|it| is_untyped(it) || has_collation(it))
 }

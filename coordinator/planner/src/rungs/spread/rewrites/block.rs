@@ -43,9 +43,7 @@ impl<'p, 's, 'q, 'a> Block<'p, 's, 'q, 'a> {
         let query = subject.query;
         let own = &query.levels[level];
         let select = own.select.filter(|it| !it.from_clause.is_empty() && !own.open && !query.is_correlated(level))?;
-        let has_alias = |node: &NodeEnum| {
-            matches!(node, NodeEnum::JoinExpr(join) if join.alias.is_some() || join.join_using_alias.is_some())
-        };
+        let has_alias = |node: &NodeEnum| matches!(node, NodeEnum::JoinExpr(join) if join.alias.is_some() || join.join_using_alias.is_some());
         let is_plain = !own.traits.volatile
             && query.items_of(level).all(|item| is_plain_item(query, item))
             && has_plain_references(query, level)
@@ -118,10 +116,14 @@ impl Writer<'_, '_> {
         let (query, own) = (self.query, &self.query.levels[self.level]);
         let values: Vec<_> = tree::targets(&own.select?.target_list).filter_map(|it| it.val.as_deref()).collect();
         let is_star = |value: &pg_query::Node| has_star(std::slice::from_ref(value));
-        let mut expansions = own.outputs.chunk_by(|a, b| a.node.is_none() == b.node.is_none()).filter(|it| it[0].node.is_none());
+        let mut expansions =
+            own.outputs.chunk_by(|a, b| a.node.is_none() == b.node.is_none()).filter(|it| it[0].node.is_none());
         for stars in values.chunk_by(|a, b| is_star(a) == is_star(b)).filter(|run| is_star(run[0])) {
             let span = |star: &pg_query::Node| Some(query.span_of(query.references_in(star.node.as_ref()?).first()?));
-            let list = expansions.next()?.iter().map(|it| Some(format!("{} AS {}", self.column(it.var?), identifier(it.name))));
+            let list = expansions
+                .next()?
+                .iter()
+                .map(|it| Some(format!("{} AS {}", self.column(it.var?), identifier(it.name))));
             let list = list.collect::<Option<Vec<_>>>()?.join(", ");
             self.edits.replace(span(stars[0])?.start..span(stars.last()?)?.end, list);
         }
@@ -148,7 +150,9 @@ impl Writer<'_, '_> {
     }
 
     pub fn operand(&self, joins: &Joins) -> Option<String> {
-        let on = |conditions| Some(self.conditions(conditions)?.into_iter().reduce(|a, b| a + " AND " + &b).unwrap_or("true".into()));
+        let on = |conditions| {
+            Some(self.conditions(conditions)?.into_iter().reduce(|a, b| a + " AND " + &b).unwrap_or("true".into()))
+        };
         match joins {
             Joins::Item(item) => self.item(*item),
             Joins::Text(text) => Some(text.clone()),
@@ -177,7 +181,10 @@ impl Writer<'_, '_> {
             }
             Source::Subquery(level) => {
                 let names = query.levels[level].outputs.iter().map(|output| output.name);
-                (format!("({})", query.statement.slice(query.span_of_level(level)?)), names.ne(own.columns.iter().copied()))
+                (
+                    format!("({})", query.statement.slice(query.span_of_level(level)?)),
+                    names.ne(own.columns.iter().copied()),
+                )
             }
             Source::Cte(cte) => (identifier(query.ctes[cte].name), !own.columns.is_empty()),
             Source::Excluded(_) | Source::Function => return None,
@@ -218,7 +225,12 @@ fn has_plain_references(query: &Query, level: LevelId) -> bool {
 }
 
 /// `items` gives the level's items in the order of the text.
-fn read_joins(query: &Query, level: LevelId, node: &NodeEnum, items: &mut dyn Iterator<Item = ItemId>) -> Option<Joins> {
+fn read_joins(
+    query: &Query,
+    level: LevelId,
+    node: &NodeEnum,
+    items: &mut dyn Iterator<Item = ItemId>,
+) -> Option<Joins> {
     let NodeEnum::JoinExpr(join) = node else { return items.next().map(Joins::Item) };
     let left = read_joins(query, level, child(&join.larg)?, items)?;
     let sides = [left, read_joins(query, level, child(&join.rarg)?, items)?];

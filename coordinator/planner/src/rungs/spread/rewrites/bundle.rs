@@ -74,7 +74,8 @@ fn clusters(block: &Block, items: &Members) -> Vec<Members> {
         None => query.as_sharded(item).is_some(),
     };
     let mut clusters: Vec<_> = items.iter().filter(is_distributed).map(|&item| Members::from([item])).collect();
-    let layout = |var| query.as_sharded(query.root(var).item).filter(|it| it.key == query.root(var)).map(|it| it.colocation);
+    let layout =
+        |var| query.as_sharded(query.root(var).item).filter(|it| it.key == query.root(var)).map(|it| it.colocation);
     let pairs = query.conditions.iter().filter(|it| it.level == block.level).flat_map(|it| equalities(query, it));
     for (a, b) in pairs.filter(|&(a, b)| layout(a).is_some() && layout(a) == layout(b)) {
         let positions = [a, b].map(|var| clusters.iter().position(|cluster| cluster.contains(&var.item)));
@@ -98,7 +99,8 @@ fn own_conditions(block: &Block, members: &Members) -> Vec<ConditionId> {
     let query = block.query;
     let is_own = |&index: &ConditionId| {
         let (condition, tested) = (&query.conditions[index], query.items_tested(index));
-        let is_filtered = |item| members.contains(item) && condition.filters.contains(item) && !query.sees_padding(index, *item);
+        let is_filtered =
+            |item| members.contains(item) && condition.filters.contains(item) && !query.sees_padding(index, *item);
         condition.level == block.level && !tested.is_empty() && tested.iter().all(is_filtered)
     };
     (0..query.conditions.len()).filter(is_own).collect()
@@ -116,7 +118,8 @@ fn bundle(block: &Block, members: &Members, partial: Option<Partial>) -> Option<
     let mut outside = block.writer(&new_name)?;
     members.iter().try_for_each(|&item| outside.restate_dependent_columns(item))?;
 
-    let mut list: Vec<_> = exported.iter().map(|(&var, name)| format!("{} AS {}", inside.column(var), identifier(name))).collect();
+    let mut list: Vec<_> =
+        exported.iter().map(|(&var, name)| format!("{} AS {}", inside.column(var), identifier(name))).collect();
     let mut group_by = String::new();
     if let Some(partial) = partial {
         group_by = partial.group_by(exported.keys().copied().collect())?;
@@ -140,7 +143,8 @@ fn exported(block: &Block, members: &Members, own: &[ConditionId], partial: Opti
             _ => {}
         }
     }
-    let hidden: BTreeSet<_> = inside.into_iter().flat_map(|node| query.references_in(node)).map(|it| it.node.location).collect();
+    let hidden: BTreeSet<_> =
+        inside.into_iter().flat_map(|node| query.references_in(node)).map(|it| it.node.location).collect();
     for (_, reference) in query.references.iter().filter(|(location, _)| !hidden.contains(location)) {
         if let Meaning::Column(var) = reference.meaning {
             vars.insert(var);
@@ -152,7 +156,8 @@ fn exported(block: &Block, members: &Members, own: &[ConditionId], partial: Opti
 
 fn unique_name(query: &Query, all: &BTreeSet<Var>, var: Var, number: usize) -> String {
     let name = |var: Var| query.items[var.item].columns[var.column];
-    let is_shared = name(var).starts_with("howdah_") || all.iter().any(|&other| other != var && name(other) == name(var));
+    let is_shared =
+        name(var).starts_with("howdah_") || all.iter().any(|&other| other != var && name(other) == name(var));
     if is_shared { format!("howdah_c{number}") } else { name(var).to_owned() }
 }
 

@@ -14,15 +14,21 @@ pub fn inline_one(query: &Query) -> Option<String> {
 fn can_inline(query: &Query, cte: &Cte) -> bool {
     let Some(body) = cte.body.filter(|&body| !cte.recursive && !query.is_correlated(body)) else { return false };
     // Two evaluations could pick different rows, or add floats in different orders.
-    let may_vary = query.levels[query.inside(body)].iter().any(|level| {
-        level.is_grouped() || level.is_limited() || level.is_distinct() || !level.windows.is_empty()
-    });
+    let may_vary = query.levels[query.inside(body)]
+        .iter()
+        .any(|level| level.is_grouped() || level.is_limited() || level.is_distinct() || !level.windows.is_empty());
     let others = || query.ctes.iter().filter(|other| !std::ptr::eq(*other, cte));
     let is_captured = query.tables().any(|(item, table)| {
-        query.is_inside(item, body) && table.node.schemaname.is_empty() && others().any(|it| it.name == table.node.relname)
+        query.is_inside(item, body)
+            && table.node.schemaname.is_empty()
+            && others().any(|it| it.name == table.node.relname)
     });
-    let has_twins = query.ctes.iter().enumerate().any(|(at, it)| query.ctes[..at].iter().any(|other| other.name == it.name));
-    cte.node.ctematerialized() != CteMaterialize::Always && (cte.uses.len() <= 1 || !may_vary) && !is_captured && !has_twins
+    let has_twins =
+        query.ctes.iter().enumerate().any(|(at, it)| query.ctes[..at].iter().any(|other| other.name == it.name));
+    cte.node.ctematerialized() != CteMaterialize::Always
+        && (cte.uses.len() <= 1 || !may_vary)
+        && !is_captured
+        && !has_twins
 }
 
 fn inline(query: &Query, cte: &Cte) -> Option<String> {
@@ -50,7 +56,8 @@ fn inline(query: &Query, cte: &Cte) -> Option<String> {
     });
 
     let start = tokens.at(cte.node.location);
-    let open = std::iter::successors(Some(span.start), |&inner| tokens.parent(inner)).take_while(|&it| it > start).last()?;
+    let open =
+        std::iter::successors(Some(span.start), |&inner| tokens.parent(inner)).take_while(|&it| it > start).last()?;
     let end = tokens.after(open);
     let definition = match (tokens.kind_before(start), tokens.kind(end)) {
         (_, Token::Ascii44) => start..end + 1,

@@ -44,9 +44,16 @@ fn decorrelate(block: &Block, level: LevelId) -> Option<String> {
     // The new item is joined last, and its columns are not grouped.
     let is_in_join = (block.clauses.from..block.clauses.filter).contains(&span.start);
     let is_after_groups = query.levels[block.level].is_grouped() && outer_in(own.node?).any(|it| it.after_grouping);
-    let mut operands = own.aggregates.iter().flat_map(|call| nodes(&call.args).chain(nodes(&call.agg_order)).chain(child(&call.agg_filter)));
+    let mut operands = own
+        .aggregates
+        .iter()
+        .flat_map(|call| nodes(&call.args).chain(nodes(&call.agg_order)).chain(child(&call.agg_filter)));
     let is_special = |node: &NodeEnum| matches!(node, NodeEnum::SubLink(_) | NodeEnum::CollateClause(_));
-    if is_in_join || is_after_groups || tree::contains(value, is_special) || operands.any(|it| outer_in(it).next().is_some()) {
+    if is_in_join
+        || is_after_groups
+        || tree::contains(value, is_special)
+        || operands.any(|it| outer_in(it).next().is_some())
+    {
         return None;
     }
 
@@ -58,7 +65,8 @@ fn decorrelate(block: &Block, level: LevelId) -> Option<String> {
             (1, &[(a, b)]) if is_between_columns(node) => {
                 let written = query.references_in(node).into_iter().find(|reference| !is_outer(reference))?;
                 let (inner, outer) = if query.is_inside(a.item, level) { (a, b) } else { (b, a) };
-                hashed_column(query, inner).filter(|it| Some(it.collation) == query.origin(outer).map(|it| it.collation))?;
+                hashed_column(query, inner)
+                    .filter(|it| Some(it.collation) == query.origin(outer).map(|it| it.collation))?;
                 pairs.push((statement.slice(query.span_of(written)), outer));
             }
             _ => return None,

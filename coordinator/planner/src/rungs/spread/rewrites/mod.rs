@@ -4,6 +4,7 @@ mod block;
 mod bundle;
 mod ctes;
 mod decorrelate;
+mod pairs;
 mod partial;
 
 pub use ctes::inline_one as inline_ctes;
@@ -14,7 +15,7 @@ use block::Block;
 
 pub fn candidates(subject: &Subject) -> Vec<String> {
     let query = subject.query;
-    let mut texts = Vec::new();
+    let mut texts = pairs::candidates(subject);
     // Any other level is planned by itself if it moves.
     let mut levels = vec![TOP];
     while let Some(level) = levels.pop() {

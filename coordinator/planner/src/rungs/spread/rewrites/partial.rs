@@ -5,9 +5,9 @@
 
 use super::block::{Block, Writer};
 use crate::analysis::{ItemId, Query, Var, calls};
+use crate::facts::Column;
 use crate::hash::oid;
 use crate::rewrite::keep_label;
-use crate::rungs::spread::sources::is_exact;
 use crate::syntax::tree::{self, child, nodes, strings};
 use pg_query::NodeEnum;
 use pg_query::protobuf::{AExprKind, FuncCall, a_const::Val};
@@ -62,7 +62,8 @@ impl<'q, 'a> Partial<'q, 'a> {
     /// For a select list that starts with these columns. Without any, an empty side would still give a row.
     pub fn group_by(&self, columns: Vec<Var>) -> Option<String> {
         let positions: Vec<_> = (1..=columns.len()).map(|position| position.to_string()).collect();
-        let can_group = !columns.is_empty() && columns.iter().all(|&var| self.query.origin(var).is_some_and(is_exact));
+        let can_group =
+            !columns.is_empty() && columns.iter().all(|&var| self.query.origin(var).is_some_and(Column::is_exact));
         can_group.then(|| format!(" GROUP BY {}", positions.join(", ")))
     }
 
@@ -117,7 +118,8 @@ impl<'q, 'a> Partial<'q, 'a> {
             }
             (NodeEnum::AExpr(it), _) if it.kind() == AExprKind::AexprOp => {
                 let name = crate::facts::Name::from_parts(&strings(&it.name));
-                let is_arithmetic = ["+", "-", "*", "/", "%"].contains(&&*name.name) && calls::is_standard(&name, context.facts);
+                let is_arithmetic =
+                    ["+", "-", "*", "/", "%"].contains(&&*name.name) && calls::is_standard(&name, context.facts);
                 return all(&mut [&it.lexpr, &it.rexpr].into_iter().filter_map(child)).filter(|_| is_arithmetic);
             }
             (NodeEnum::CoalesceExpr(it), _) => return all(&mut nodes(&it.args)),
