@@ -37,7 +37,7 @@ async fn compare_lines(both: &mut Comparison, strategy: &str, lines: impl Iterat
 }
 
 /// The steps of a plan that has run, from the last to the first.
-async fn steps(connection: &mut Connection, sql: &str) -> Vec<Value> {
+pub async fn steps(connection: &mut Connection, sql: &str) -> Vec<Value> {
     let text = connection.execute(&format!("EXPLAIN (ANALYZE, FORMAT JSON) {sql}")).await.lines().concat();
     let mut steps = vec![serde_json::from_str::<Value>(&text).unwrap()[0]["Plan"].take()];
     let mut next = 0;
@@ -48,7 +48,7 @@ async fn steps(connection: &mut Connection, sql: &str) -> Vec<Value> {
     steps
 }
 
-fn total(steps: &[Value], figure: &str) -> u64 {
+pub fn total(steps: &[Value], figure: &str) -> u64 {
     steps.iter().filter_map(|step| step[figure].as_u64()).sum()
 }
 

@@ -19,6 +19,7 @@ mod schema;
 mod sdk;
 mod sessions;
 mod simulation;
+mod spatial;
 mod statistics;
 mod supervisor;
 mod up;

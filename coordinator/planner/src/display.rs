@@ -127,8 +127,8 @@ fn write_inputs(inputs: &[Input], indent: usize, f: &mut Formatter<'_>) -> Resul
             Delivery::ByHash => " by hash",
             Delivery::Partitioned => " partitioned",
         };
-        let index = input.probed.map(|column| format!(", indexed by {}", input.columns[column])).unwrap_or_default();
-        write!(f, "\n{:indent$}Input {} ({}){delivery}{index}: ", "", index + 1, input.columns.join(", "))?;
+        let probed = input.probed.map(|column| format!(", indexed by {}", input.columns[column])).unwrap_or_default();
+        write!(f, "\n{:indent$}Input {} ({}){delivery}{probed}: ", "", index + 1, input.columns.join(", "))?;
         write_step(&input.source, indent, f)?;
     }
     Ok(())

@@ -120,7 +120,7 @@ impl<'p, 's, 'q, 'a> Pairs<'p, 's, 'q, 'a> {
         // The children of an undistributed table can repeat its keys.
         let relation = query.table(self.outer).filter(|table| table.placement != Placement::Home)?.relation;
         let is_named = |item: ItemId| {
-            let is_rival = |other| other != item && query.items[other].alias == query.items[item].alias;
+            let is_rival = |other: ItemId| other != item && query.items[other].alias == query.items[item].alias;
             !query.items[item].alias_hidden && !(0..query.items.len()).any(is_rival)
         };
         let inside = query.levels[self.level()].node.map(|node| query.references_in(node)).unwrap_or_default();
