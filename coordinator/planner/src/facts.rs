@@ -196,6 +196,8 @@ pub(crate) struct Column {
     pub groupable: bool,
     /// Its type can be a shard key's.
     pub hashable: bool,
+    /// PostgreSQL can hash it.
+    pub has_hash: bool,
     pub collation: u32,
     pub generated: bool,
     pub identity: bool,
@@ -214,6 +216,8 @@ pub(crate) enum FunctionKind {
 #[derive(Debug, Deserialize)]
 pub(crate) struct Function {
     pub builtin: bool,
+    /// The one that it is a part of.
+    pub extension: Option<String>,
     pub kind: FunctionKind,
     pub min_arguments: usize,
     /// None if it is variadic.

@@ -65,7 +65,10 @@ pub struct Level<'a> {
     pub outputs: Vec<Output<'a>>,
     /// More columns follow `outputs`, of which nothing is known.
     pub open: bool,
+    /// What every grouping set has.
     pub group: Vec<Term<'a>>,
+    /// What any has, each as it is written.
+    pub grouped: Vec<(&'a NodeEnum, Term<'a>)>,
     pub has_grouping_sets: bool,
     pub distinct_on: Vec<Term<'a>>,
     pub sort: Vec<Term<'a>>,
@@ -316,6 +319,18 @@ impl<'a> Query<'a> {
                 None => var = self.levels[self.body(var.item)?].outputs.get(var.column)?.var?,
             }
         }
+    }
+
+    /// The same, if its equal values have equal hashes.
+    pub fn hashed_column(&self, var: Var) -> Option<&'a Column> {
+        self.origin(var).filter(|column| column.hashable && column.deterministic)
+    }
+
+    /// How many shards a co-location has, and in how many groups.
+    pub fn spread_of(&self, colocation: ColocationId) -> (f64, f64) {
+        let shards = self.context.database.colocations.get(&colocation).map_or(&[][..], |it| &it.shards);
+        let groups: std::collections::BTreeSet<_> = shards.iter().map(|shard| shard.group).collect();
+        (shards.len().max(1) as f64, groups.len().max(1) as f64)
     }
 
     pub fn level_of(&self, node: &NodeEnum) -> Option<LevelId> {

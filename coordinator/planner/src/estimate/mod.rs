@@ -139,6 +139,10 @@ impl<'q, 'a> Estimates<'q, 'a> {
         vars.chunk_by(|a, b| a.item == b.item).map(of_one_item).product::<f64>().clamp(1.0, MOST_ROWS)
     }
 
+    pub fn combinations_in(&self, expressions: &[&NodeEnum]) -> f64 {
+        self.combinations(expressions.iter().flat_map(|node| self.vars_in(Some(node))).collect())
+    }
+
     /// How many values a column has before any condition.
     pub fn distinct(&self, var: Var) -> f64 {
         self.once(Figure::Distinct(var), || self.count_values(self.query.root(var)))

@@ -5,13 +5,18 @@ use crate::analysis::{TOP, Term};
 use crate::locality::Driver;
 use crate::plan::{Access, Part, Sql, Step, Target};
 use crate::syntax::clauses::Clauses;
-use crate::syntax::splice::sql;
+use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::{self, child, nodes};
 use pg_query::protobuf::{LimitOption, SelectStmt, SortByDir, SortByNulls, a_const::Val};
 use pg_query::{Node, NodeEnum};
 
 pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
-    let (query, edits) = (planner.query, &planner.on_shards);
+    over(planner, &planner.on_shards, &|sql| pushdown::on_shards(planner, driver, sql))
+}
+
+/// With `edits` the statement gives some of its finished rows, and `divided` runs a query for each such part.
+pub fn over(planner: &Planner, edits: &Edits, divided: &dyn Fn(Sql) -> Step) -> Option<Step> {
+    let query = planner.query;
     let (top, clauses) = (&query.levels[TOP], Clauses::of(query.statement)?);
     let select = top.select.filter(|_| !top.open && !top.outputs.is_empty())?;
     // Shards would act on rows that the limit then drops.
@@ -57,7 +62,7 @@ pub fn plan(planner: &Planner, driver: &Driver) -> Option<Step> {
         order,
         limit.sql()
     ];
-    let input = inputs::whole(pushdown::on_shards(planner, driver, shard), names);
+    let input = inputs::whole(divided(shard), names);
     let gather = run(Target::AnyGroup, merge, Access::Read, vec![input]);
     Some(if top.is_distinct() { gather } else { sorted::streaming(gather, select, &limit, width, &keys) })
 }

@@ -12,11 +12,11 @@ pub fn plan(planner: &Planner) -> Option<Step> {
     if query.writes().next().is_some() || query.effects.locks_rows {
         return None;
     }
-    divided(planner, &drivers(planner, TOP))
+    divided(planner, &drivers(planner, TOP), false)
 }
 
 /// Runs a read on the shards of one of these drivers, each of which has all that its shards need.
-pub fn divided(planner: &Planner, drivers: &[Driver]) -> Option<Step> {
+pub fn divided(planner: &Planner, drivers: &[Driver], is_spread: bool) -> Option<Step> {
     let query = planner.query;
     let top = &query.levels[TOP];
     let mut whole_groups = drivers.iter().filter(|driver| groups_by(query, TOP, driver.key));
@@ -27,7 +27,7 @@ pub fn divided(planner: &Planner, drivers: &[Driver]) -> Option<Step> {
     match whole_groups.next() {
         Some(driver) if !may_yield_records(query) => merge_rows::plan(planner, driver),
         Some(_) => None,
-        None => aggregates::plan(planner, drivers.first()?),
+        None => aggregates::plan(planner, drivers.first()?, is_spread),
     }
 }
 

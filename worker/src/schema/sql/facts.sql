@@ -1,6 +1,12 @@
 -- What the planner needs to know about the names in a statement. It reads only catalogs that every role may read.
 -- The structs in the planner's facts.rs say what each field means.
 
+CREATE FUNCTION howdah.extension_of(catalog regclass, object oid) RETURNS name LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT e.extname FROM pg_depend d JOIN pg_extension e ON e.oid = d.refobjid
+            WHERE (d.classid, d.objid, d.deptype) = (catalog, object, 'e'));
+END $$;
+
 -- Whether a function's effects cannot be told from its declaration.
 CREATE FUNCTION howdah.is_opaque(function pg_proc) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN function.oid >= 16384 AND function.provolatile <> 'i'
@@ -118,6 +124,8 @@ BEGIN
             'groupable', hashable OR b.typtype IN ('e', 'r', 'm') OR b.typcategory IN ('I', 'V')
                 OR EXISTS (SELECT FROM pg_opclass WHERE opcintype IN (b.oid, b.typelem) AND opcdefault AND opcmethod = 403)
                 OR b.typelem = 'varchar'::regtype OR (SELECT typtype = 'e' FROM pg_type WHERE oid = b.typelem) IS TRUE,
+            'has_hash', hashable OR b.typtype = 'e' OR b.oid = 'cidr'::regtype
+                OR EXISTS (SELECT FROM pg_opclass WHERE opcintype = b.oid AND opcdefault AND opcmethod = 405 AND b.oid < 16384),
             'hashable', hashable, 'collation', a.attcollation::int8,
             'default', CASE
                 WHEN a.attgenerated <> '' THEN NULL
@@ -244,6 +252,7 @@ BEGIN
             FROM unnest(p.proargnames, p.proargmodes) WITH ORDINALITY argument (name, mode, position)
             WHERE mode IN ('o', 'b', 't') HAVING count(*) > 1 AND bool_and(coalesce(name, '') <> ''))),
         'returns_pseudo_type', p.prorettype = ANY ('{record,record[],void,cstring}'::regtype[]),
+        'extension', CASE WHEN p.oid >= 16384 THEN howdah.extension_of('pg_proc', p.oid) END,
         'self_contained', interpreted = '{}', 'shadows', shadows,
         'needs_home', CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
             '(next|curr|set|last)val|\mpg_(?!catalog|sleep|typeof)|\m(to_)?reg(class|type|proc|role|namespace)|information_schema|set_config|\mlo_|\mnotify\M'

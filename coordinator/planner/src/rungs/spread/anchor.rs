@@ -3,9 +3,8 @@
 use super::prices::Strategy;
 use super::{Goal, Subject};
 use crate::analysis::{ItemId, LevelId, Query, Sharded, TOP, Var};
-use crate::facts::Column;
 use crate::hash::family;
-use crate::locality::{Driver, equalities};
+use crate::locality::{Driver, equalities, groups_by};
 use crate::syntax::tree::{child, nodes};
 use pg_query::NodeEnum;
 use pg_query::protobuf::JoinType;
@@ -43,8 +42,10 @@ pub fn all<'a>(subject: &Subject<'_, '_, 'a>) -> Vec<Anchor<'a>> {
 
     let mut joined: Vec<_> = flow.edges().map(|(from, _)| vec![from]).collect();
     joined.extend((0..query.levels.len()).flat_map(|level| full_join_columns(query, level)));
+    let regrouped = regrouped_columns(query);
+    joined.extend(regrouped.iter().map(|&var| vec![var]));
     joined
-        .retain(|columns| columns.iter().all(|&var| hashed_column(query, var).is_some() && can_send(query, var.item)));
+        .retain(|columns| columns.iter().all(|&var| query.hashed_column(var).is_some() && can_send(query, var.item)));
     joined.sort_unstable();
     joined.dedup();
     for columns in joined {
@@ -60,19 +61,26 @@ pub fn all<'a>(subject: &Subject<'_, '_, 'a>) -> Vec<Anchor<'a>> {
         anchors.extend(hosts.iter().filter(|host| !is_known(host)).filter_map(|&host| anchor(host, &columns, true)));
         let is_other = |var: Var| var.item != query.root(columns[0]).item && query.as_sharded(var.item).is_some();
         let meets_another = columns.len() > 1 || flow.reach(columns[0]).into_iter().any(is_other);
-        anchors.extend((meets_another && hosts.is_empty()).then_some(in_buckets));
+        anchors.extend(((meets_another || regrouped.contains(&columns[0])) && hosts.is_empty()).then_some(in_buckets));
     }
     anchors
 }
 
-/// The table's column that a column is, if its equal values have equal hashes.
-pub fn hashed_column<'a>(query: &Query<'a>, var: Var) -> Option<&'a Column> {
-    query.origin(var).filter(|column| column.hashable && column.deterministic)
+/// The columns by which any aggregate or window of the statement can be finished in each bucket.
+fn regrouped_columns(query: &Query) -> Vec<Var> {
+    let top = &query.levels[TOP];
+    let named = top.select.into_iter().flat_map(|select| nodes(&select.window_clause)).filter_map(|node| match node {
+        NodeEnum::WindowDef(window) => Some(&**window),
+        _ => None,
+    });
+    let partitions = top.windows.iter().copied().chain(named).flat_map(|window| nodes(&window.partition_clause));
+    let columns = top.group.iter().filter_map(|term| term.var).chain(partitions.filter_map(|node| query.var(node)));
+    columns.filter(|&var| groups_by(query, TOP, Some(var))).collect()
 }
 
 /// Whether rows that are sent by the hash of a column arrive at the shards that have the equal keys.
 pub fn can_receive(query: &Query, table: Sharded, by: Var) -> bool {
-    hashed_column(query, by).is_some_and(|it| family(it.base_type) == family(table.key_column().base_type))
+    query.hashed_column(by).is_some_and(|it| family(it.base_type) == family(table.key_column().base_type))
 }
 
 /// Whether an item can be read by itself, and its rows sent anywhere.

@@ -3,7 +3,7 @@
 //! The inputs take the places of what moves, and the statement is then pushed down and merged like any other.
 
 use super::Subject;
-use super::anchor::{Anchor, hashed_column};
+use super::anchor::{Anchor};
 use super::placement::{Move, Placement};
 use super::search::Goal;
 use super::sources::{Unit, listed, used_columns};
@@ -44,7 +44,7 @@ pub fn assemble(subject: &Subject, placement: &Placement) -> Option<Step> {
         Some(Anchor { driver, .. }) => {
             let planner = Planner { edits: &edits, on_shards, flow: planner.flow.clone(), ..*planner };
             match subject.goal {
-                Goal::Whole => pushdown::divided(&planner, std::slice::from_ref(driver))?,
+                Goal::Whole => pushdown::divided(&planner, std::slice::from_ref(driver), true)?,
                 Goal::Partial | Goal::Scan => pushdown::on_shards(&planner, driver, planner.on_shards.render_all()),
             }
         }
@@ -82,7 +82,7 @@ fn input(query: &Query, moved: &Move) -> Option<Input> {
     let Some((position, var)) = moved.divided_by else {
         return Some(Input { source, columns, delivery: Delivery::Whole, probed });
     };
-    let hash = column_hash(&format!("c{}", position + 1), hashed_column(query, var)?);
+    let hash = column_hash(&format!("c{}", position + 1), query.hashed_column(var)?);
     Some(Input { source: with_hash(source, columns.len(), &hash), columns, delivery: Delivery::Partitioned, probed })
 }
 

@@ -130,7 +130,7 @@ impl<'p, 's, 'q, 'a> Keys<'p, 's, 'q, 'a> {
     fn bounds(&self) -> &BTreeMap<Var, Vec<Var>> {
         let Subject { query, planner, estimates, .. } = self.subject;
         self.bounds.get_or_init(|| {
-            let column = |var: Var| hashed_column(query, var).filter(|_| query.table(var.item).is_some());
+            let column = |var: Var| query.hashed_column(var).filter(|_| query.table(var.item).is_some());
             let mut sources: Vec<_> = planner.flow.edges().map(|(from, _)| from).collect();
             sources.retain(|&var| column(var).is_some());
             sources.sort_by(|a, b| estimates.kept(a.item).total_cmp(&estimates.kept(b.item)).then(a.cmp(b)));

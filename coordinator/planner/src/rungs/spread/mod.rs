@@ -15,12 +15,14 @@ mod rewrites;
 mod search;
 mod sources;
 
+pub use prices::Strategy;
+
 use super::{Planner, gather};
 use crate::PlanError;
 use crate::analysis::{Placement, Query, TOP, Test};
 use crate::estimate::Estimates;
 use crate::plan::Step;
-use prices::{Prices, Strategy};
+use prices::Prices;
 use search::{Goal, Search};
 
 /// Planning takes more than linear time in the number of tables.

@@ -1,7 +1,7 @@
 //! Decides, for one anchor, what moves and how, and prices that.
 
-use super::anchor::{self, Anchor, can_receive, hashed_column};
-use super::prices::{HASH, PROBE, READ, Size, Strategy, shard_count};
+use super::anchor::{self, Anchor, can_receive};
+use super::prices::{HASH, PROBE, READ, Size, Strategy};
 use super::search::{Found, Goal, Planned};
 use super::sources::{Source, Sources, Unit};
 use super::{Subject, assembly};
@@ -151,7 +151,7 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
         // What a subquery's own joins say of a column does not hold for the rows that they pad with NULLs.
         let is_outside = |from: Var| !matches!(unit, Unit::Level(level) if query.is_inside(from.item, level));
         self.subject.search.prices.strategy != Strategy::Broadcast
-            && hashed_column(query, var).is_some()
+            && query.hashed_column(var).is_some()
             && (!anchor.on_shards || can_receive(query, anchor.driver.table, var))
             && flow.edges().any(|(from, to)| to == var && is_outside(from) && anchor.driver.reaches(from))
     }
@@ -176,7 +176,7 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
             let price = |it: &Move| if it.divided_by.is_some() { READ / prices.groups } else { HASH };
             moves.iter().map(|it| it.source.size.rows * price(it) * copies).sum()
         };
-        let shards = if anchor.on_shards { shard_count(query, anchor.driver.table.colocation) } else { prices.groups };
+        let shards = if anchor.on_shards { query.spread_of(anchor.driver.table.colocation).0 } else { prices.groups };
         let work = |copies: f64| repeated(copies) + self.finish(anchor, copies).0;
         let pooled = match *kept {
             [only] if can_pool(query, only) && (!moves.is_empty() || self.subject.goal != Goal::Whole) => {

@@ -3,8 +3,6 @@
 use crate::analysis::Query;
 use crate::{Context, PlanError};
 use howdah_common::error::{SqlError, SqlState};
-use howdah_common::ids::ColocationId;
-use std::collections::BTreeSet;
 
 const SETTING: &str = "howdah.join_strategy";
 
@@ -67,9 +65,7 @@ pub struct Prices {
 
 impl Prices {
     pub fn new(strategy: Strategy, query: &Query) -> Prices {
-        let layouts = query.sharded().filter_map(|it| query.context.database.colocations.get(&it.colocation));
-        let groups: BTreeSet<_> = layouts.flat_map(|layout| &layout.shards).map(|shard| shard.group).collect();
-        Prices { strategy, groups: groups.len().max(1) as f64 }
+        Prices { strategy, groups: query.sharded().map(|it| query.spread_of(it.colocation).1).fold(1.0, f64::max) }
     }
 
     /// A strategy that is forced applies to tables of any size.
@@ -97,7 +93,3 @@ impl Prices {
 }
 
 const MOST_BROADCASTS: f64 = super::MOST_ITEMS as f64;
-
-pub fn shard_count(query: &Query, colocation: ColocationId) -> f64 {
-    query.context.database.colocations.get(&colocation).map_or(1, |layout| layout.shards.len().max(1)) as f64
-}

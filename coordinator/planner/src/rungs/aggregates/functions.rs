@@ -1,0 +1,172 @@
+//! What the shards return for each aggregate, and how that gives PostgreSQL's own result, type and scale.
+
+use super::split::{Role, Split};
+use crate::analysis::{TOP, calls};
+use crate::plan::Sql;
+use crate::syntax::splice::sql;
+use crate::syntax::tree::{self, child, nodes};
+use pg_query::protobuf::FuncCall;
+
+const ERROR_RATE: &str = "howdah.count_distinct_error_rate";
+
+/// A call, as the shards can repeat it with other functions.
+struct Operands {
+    arguments: Vec<Sql>,
+    condition: Option<Sql>,
+}
+
+impl Operands {
+    fn call(&self, function: &str, arguments: impl Into<Sql>) -> Sql {
+        let filter = self.condition.clone().map(|condition| sql![" FILTER (WHERE ", condition, ")"]);
+        sql![function, "(", arguments, ")", filter.unwrap_or_default()]
+    }
+
+    /// The first argument, or NULL where the filter drops it.
+    fn value(&self) -> Sql {
+        match (self.arguments[0].clone(), self.condition.clone()) {
+            (value, Some(condition)) => sql!["CASE WHEN ", condition, " THEN ", value, " END"],
+            (value, None) => value,
+        }
+    }
+}
+
+/// The product widens `real` as `avg` does, and changes nothing else.
+fn widened(value: impl Into<Sql>) -> Sql {
+    sql!["(", value, ") OPERATOR(pg_catalog.*) 1"]
+}
+
+fn quotient(sum: &str, count: &str) -> String {
+    format!("({sum} OPERATOR(pg_catalog./) {count})")
+}
+
+impl Split<'_, '_, '_> {
+    /// The expression that takes an aggregate's place.
+    pub fn aggregate(&mut self, call: &FuncCall) -> Option<String> {
+        let query = self.planner.query;
+        let whole = self.planner.on_shards.render(query.statement.filtered_call(call));
+        let Some(name) = calls::builtin(call, query.context.facts) else { return self.of_extension(call, whole) };
+        let is_whole = !call.agg_distinct || self.counts_keys();
+        match name {
+            _ if !call.agg_order.is_empty() => None,
+            "min" | "max" | "bool_and" | "bool_or" | "every" | "bit_and" | "bit_or" | "range_agg" => {
+                Some(self.merged(whole, &format!("pg_catalog.{name}")))
+            }
+            "count" | "regr_count" if is_whole => Some(format!("coalesce({}, 0)", self.merged(whole, "howdah.sum"))),
+            "sum" if is_whole => Some(self.merged(whole, "howdah.sum")),
+            "count" | "sum" | "avg" if call.agg_distinct && !is_whole => self.of_distinct(name, call),
+            _ if call.agg_distinct => None,
+            "bit_xor" => Some(self.merged(whole, "pg_catalog.bit_xor")),
+            "avg" => {
+                let operands = self.operands(call)?;
+                let value = operands.arguments[0].clone();
+                let sum = self.merged(operands.call("pg_catalog.sum", widened(value.clone())), "pg_catalog.sum");
+                Some(quotient(&sum, &self.merged(operands.call("pg_catalog.count", value), "pg_catalog.sum")))
+            }
+            "variance" | "var_samp" | "var_pop" | "stddev" | "stddev_samp" | "stddev_pop" => self.spread(name, call),
+            _ if name == "corr" || name.starts_with("covar_") || name.starts_with("regr_") => {
+                let operands = self.operands(call)?;
+                let state = operands.call("howdah.comoments", Sql::join(operands.arguments.clone(), ", "));
+                Some(format!("pg_catalog.float8_{name}({})", self.merged(state, "howdah.all_comoments")))
+            }
+            _ => None,
+        }
+    }
+
+    /// Has the shards select a state, and returns the call of the aggregate that makes one of them all.
+    fn merged(&mut self, state: Sql, function: &str) -> String {
+        format!("{function}({})", self.column(state, Role::State([format!("{function}("), ")".into()])))
+    }
+
+    /// None unless they give the same each time that they are evaluated.
+    fn operands(&self, call: &FuncCall) -> Option<Operands> {
+        let render = |node| self.render(node).filter(|_| !self.planner.query.traits_of(node).volatile);
+        let arguments: Vec<_> = nodes(&call.args).map(render).collect::<Option<_>>()?;
+        let condition = match child(&call.agg_filter) {
+            Some(node) => Some(render(node)?),
+            None => None,
+        };
+        (!arguments.is_empty()).then_some(Operands { arguments, condition })
+    }
+
+    /// Shards can count their own keys, unless something divides their groups further.
+    fn counts_keys(&self) -> bool {
+        let (query, key) = (self.planner.query, self.driver.key);
+        let top = &query.levels[TOP];
+        let is_of_key = |call: &&FuncCall| key.is_some() && nodes(&call.args).next().and_then(|it| query.var(it)) == key;
+        !top.has_grouping_sets && top.aggregates.iter().filter(|call| call.agg_distinct).all(is_of_key)
+    }
+
+    fn of_distinct(&mut self, name: &str, call: &FuncCall) -> Option<String> {
+        let value = self.operands(call)?.value();
+        if let Some(bits) = self.register_bits().filter(|_| name == "count" && self.can_hash(call)) {
+            let marks = self.column(sql!["howdah.sketch_mark(ROW(", value, format!("), {bits})")], Role::Values);
+            return Some(format!("howdah.sketch_estimate(pg_catalog.array_agg(DISTINCT {marks}), {bits})"));
+        }
+        let values = self.column(value, Role::Values);
+        if !self.counts_in_buckets {
+            return Some(format!("pg_catalog.{name}(DISTINCT {values})"));
+        }
+        let mut counted = |function: &str, values: &str| {
+            self.counted.push(format!("pg_catalog.{function}(DISTINCT {values})"));
+            format!("(part.d{})", self.counted.len())
+        };
+        Some(match name {
+            "count" => format!("coalesce(howdah.sum{}, 0)", counted("count", &values)),
+            "sum" => format!("howdah.sum{}", counted("sum", &values)),
+            _ => {
+                let parts = [counted("sum", &widened(&*values).to_string()), counted("count", &values)];
+                let [sum, count] = parts.map(|part| format!("pg_catalog.sum{part}"));
+                quotient(&sum, &count)
+            }
+        })
+    }
+
+    /// The size of a HyperLogLog sketch, whose standard error is 1.04 over the root of its registers.
+    fn register_bits(&self) -> Option<u32> {
+        let rate: f64 = self.planner.query.context.setting(ERROR_RATE).trim().parse().ok()?;
+        let bits = (2.0 * (1.04 / rate).log2()).ceil().max(6.0);
+        // A larger one would be no cheaper than the values.
+        (rate > 0.0 && bits <= 18.0).then_some(bits as u32)
+    }
+
+    fn can_hash(&self, call: &FuncCall) -> bool {
+        let query = self.planner.query;
+        let column = nodes(&call.args).next().and_then(|node| query.origin(query.var(node)?));
+        column.is_none_or(|column| column.has_hash)
+    }
+
+    /// Exact numbers have exact sums. For floating-point ones those are NULL, and PostgreSQL's own state counts.
+    fn spread(&mut self, name: &str, call: &FuncCall) -> Option<String> {
+        let operands = self.operands(call)?;
+        let [exact, inexact] = ["exact", "inexact"].map(|it| sql!["howdah.", it, "(", operands.arguments[0].clone(), ")"]);
+        let square = sql![exact.clone(), " OPERATOR(pg_catalog.*) ", exact.clone()];
+        let sums = [("pg_catalog.count", exact.clone()), ("pg_catalog.sum", exact), ("pg_catalog.sum", square)];
+        let sums = sums.map(|(function, value)| self.merged(operands.call(function, value), "howdah.sum"));
+        let moments = self.merged(operands.call("howdah.moments", inexact), "howdah.all_moments");
+        let (is_sample, is_root) = (!name.ends_with("_pop"), name.starts_with("stddev"));
+        Some(format!("howdah.spread({}, {moments}, {is_sample}, {is_root})", sums.join(", ")))
+    }
+
+    fn of_extension(&mut self, call: &FuncCall, whole: Sql) -> Option<String> {
+        let query = self.planner.query;
+        let mut overloads = calls::overloads(call, query.context.facts);
+        let extension = overloads.next()?.extension.as_deref()?;
+        if overloads.any(|other| other.extension.as_deref() != Some(extension)) || !call.agg_order.is_empty() {
+            return None;
+        }
+        // Its other functions are in the same schema.
+        let (name, schema) = tree::strings(&call.funcname).split_last().map(|(name, rest)| (*name, rest.last().copied()))?;
+        let schema = schema.map(|schema| crate::identifier(schema) + ".").unwrap_or_default();
+        match (extension, name, call.args.len()) {
+            ("hll", "hll_add_agg" | "hll_union_agg", _) => Some(self.merged(whole, &format!("{schema}hll_union_agg"))),
+            ("postgis", "st_union" | "st_memunion", 1) => Some(self.merged(whole, &format!("{schema}{name}"))),
+            // The text of a box is rounded, and that of a geometry is not.
+            ("postgis", "st_extent", 1) => {
+                let merge = [format!("{schema}st_envelope({schema}st_extent("), "))".into()];
+                let state = self.column(sql![&*schema, "st_envelope(", whole, ")"], Role::State(merge));
+                Some(format!("{schema}st_extent({state})"))
+            }
+            _ => None,
+        }
+    }
+}
