@@ -4,6 +4,7 @@
 
 use crate::ids::{ColocationId, DatabaseId, GroupId, NamespaceId, SchemaVersion, ShardId, TableId};
 use crate::statistics::TableStatistics;
+use crate::layout::Layout;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -55,8 +56,8 @@ pub struct Database {
 pub enum Distribution {
     /// A whole copy in every group.
     Reference,
-    /// Rows go to the shard whose range holds the hash of the key. A NULL key hashes to 0.
-    Hash {
+    /// Rows go to shards as the co-location's [`Layout`] says.
+    Sharded {
         colocation: ColocationId,
         /// The key's column number in the home group.
         key: i16,
@@ -67,9 +68,10 @@ pub enum Distribution {
 pub struct Colocation {
     /// Names the hash operator family of the keys, such as `integer_ops`. Equal keys of one family hash alike.
     pub key_family: String,
+    pub layout: Layout,
     /// Whether tables join it when they ask for no co-location in particular.
     pub is_default: bool,
-    /// In order of hash. Together they cover every 32-bit value.
+    /// In order of position. Together they own every position that a row can have.
     pub shards: Vec<Shard>,
 }
 
@@ -104,6 +106,12 @@ pub enum Change {
         database: DatabaseId,
         table: TableId,
     },
+    /// An append table's new rows go to this shard, which is added to it unless it has it.
+    OpenShard {
+        database: DatabaseId,
+        colocation: ColocationId,
+        shard: Shard,
+    },
     /// A database was made from a template, shards and all.
     CopyDatabase {
         template: DatabaseId,
@@ -127,6 +135,11 @@ impl Catalog {
             Change::Forget { database, table } => {
                 self.database_mut(database).tables.remove(&table);
                 self.database_mut(database).statistics.remove(&table);
+            }
+            Change::OpenShard { database, colocation, shard } => {
+                if let Some(colocation) = self.database_mut(database).colocations.get_mut(&colocation) {
+                    Arc::make_mut(colocation).open(shard);
+                }
             }
             Change::CopyDatabase { template, database } => {
                 self.databases.insert(database, self.database(template));
@@ -153,7 +166,29 @@ impl Catalog {
 
 impl Colocation {
     pub fn shard_for(&self, hash: i32) -> &Shard {
-        &self.shards[self.shards.partition_point(|shard| shard.max_hash < hash)]
+        &self.shards[self.shards.partition_point(|shard| shard.max_hash < hash).min(self.shards.len() - 1)]
+    }
+
+    /// The shard that takes an append table's new rows.
+    pub fn open_shard(&self) -> &Shard {
+        match self.layout {
+            Layout::Append { open: Some(id) } => self.shard_for(id.0.cast_signed()),
+            _ => self.shard_for(i32::MAX),
+        }
+    }
+
+    fn open(&mut self, shard: Shard) {
+        if let Err(index) = self.shards.binary_search_by_key(&shard.id, |known| known.id) {
+            self.shards.insert(index, shard);
+        }
+        self.layout = Layout::Append { open: Some(shard.id) };
+    }
+}
+
+impl Shard {
+    /// A shard of an append table.
+    pub fn appended(id: ShardId, group: GroupId) -> Shard {
+        Shard { id, min_hash: id.0.cast_signed(), max_hash: id.0.cast_signed(), group }
     }
 }
 

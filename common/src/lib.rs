@@ -7,6 +7,7 @@ pub mod failpoint;
 pub mod files;
 pub mod frame;
 pub mod ids;
+pub mod layout;
 pub mod port;
 pub mod prepared_name;
 pub mod process;

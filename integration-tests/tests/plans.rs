@@ -6,6 +6,7 @@
 use howdah_common::catalog::{Colocation, Database, Distribution, Shard};
 use howdah_common::error::SqlError;
 use howdah_common::ids::{ColocationId, GroupId, ShardId, TableId};
+use howdah_common::layout::Layout;
 use howdah_integration_tests::{PlainPostgres, cases, driver};
 use howdah_planner::{Context, FACTS_SQL, Facts, PlanError};
 use std::sync::Arc;
@@ -54,9 +55,9 @@ async fn database(client: &Client) -> Database {
         let colocation = ColocationId(number);
         let shard = |id, min_hash, max_hash| Shard { id: ShardId(id), min_hash, max_hash, group: GroupId::HOME };
         let shards = vec![shard(2 * number, i32::MIN, -1), shard(2 * number + 1, 0, i32::MAX)];
-        let layout = Colocation { key_family: "integer_ops".into(), is_default: false, shards };
+        let layout = Colocation { key_family: "integer_ops".into(), layout: Layout::Hash, is_default: false, shards };
         database.colocations.insert(colocation, Arc::new(layout));
-        database.tables.insert(id(name).await, Distribution::Hash { colocation, key: 1 });
+        database.tables.insert(id(name).await, Distribution::Sharded { colocation, key: 1 });
     }
     database
 }

@@ -7,8 +7,9 @@ use crate::storage::{Machine, Store};
 use anyhow::{Context, ensure};
 use howdah_common::catalog::{Catalog, Change, PendingChange};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
-use howdah_common::ids::{ColocationId, CoordinatorId, DatabaseId, SchemaVersion, TableId};
+use howdah_common::ids::{ColocationId, CoordinatorId, DatabaseId, SchemaVersion, ShardId, TableId};
 use howdah_common::statistics::TableStatistics;
+use howdah_common::layout::Layout;
 use howdah_common::tls::NodeIdentity;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{ReadPolicy, SnapshotPolicy};
@@ -108,16 +109,17 @@ impl CatalogNode {
         Ok(self.current())
     }
 
-    /// If `is_default`, finds the default co-location of this family and size. Otherwise, or if there is none, makes one.
+    /// If `is_default`, finds the default co-location that is like this. Otherwise, or if there is none, makes one.
     pub async fn colocation(
         &self,
         database: DatabaseId,
         key_family: &str,
+        layout: Layout,
         shard_count: u32,
         is_default: bool,
     ) -> SqlResult<ColocationId> {
         match self
-            .write(Command::Colocate { database, key_family: key_family.into(), shard_count, is_default })
+            .write(Command::Colocate { database, key_family: key_family.into(), layout, shard_count, is_default })
             .await??
         {
             Applied::Colocated(id) => Ok(id),
@@ -132,6 +134,13 @@ impl CatalogNode {
     ) -> SqlResult<()> {
         self.write(Command::RecordStatistics { database, tables }).await??;
         Ok(())
+    }
+
+    pub async fn reserve_shard(&self) -> SqlResult<ShardId> {
+        match self.write(Command::ReserveShard).await?? {
+            Applied::Reserved(id) => Ok(id),
+            other => Err(mismatched(other)),
+        }
     }
 
     /// Records a schema change as pending, or returns the other one that is. After an error it may yet be recorded.

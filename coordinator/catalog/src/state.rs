@@ -4,6 +4,7 @@ use howdah_common::catalog::{Catalog, Change, Colocation, Group, PendingChange, 
 use howdah_common::error::{SqlError, SqlState};
 use howdah_common::ids::{ColocationId, DatabaseId, GroupId, SchemaVersion, ShardId, TableId};
 use howdah_common::statistics::TableStatistics;
+use howdah_common::layout::Layout;
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -30,8 +31,10 @@ impl std::fmt::Display for Request {
 pub enum Command {
     /// Records a starting worker. `key` becomes the cluster key if there is none yet.
     Register { id: GroupId, group: Group, key: Secret },
-    /// Finds the default co-location of this family and size if `is_default`, or else makes one.
-    Colocate { database: DatabaseId, key_family: String, shard_count: u32, is_default: bool },
+    /// Finds the default co-location of this family, layout and size if `is_default`, or else makes one.
+    Colocate { database: DatabaseId, key_family: String, layout: Layout, shard_count: u32, is_default: bool },
+    /// Gives out a shard id, for an append table to grow by.
+    ReserveShard,
     /// Replaces the statistics of those of these tables that are still distributed.
     RecordStatistics { database: DatabaseId, tables: Vec<(TableId, TableStatistics)> },
     /// Records a schema change as pending, unless another one is.
@@ -47,6 +50,7 @@ pub enum Applied {
     Registered { era: u64 },
     Colocated(ColocationId),
     RecordedStatistics,
+    Reserved(ShardId),
     Proposed(SchemaVersion),
     Settled,
 }
@@ -101,10 +105,11 @@ impl State {
         }
         let applied = match request.command {
             Command::Register { id, group, key } => self.register(id, group, key)?,
-            Command::Colocate { database, key_family, shard_count, is_default } => {
-                Applied::Colocated(self.colocate(database, key_family, shard_count, is_default)?)
+            Command::Colocate { database, key_family, layout, shard_count, is_default } => {
+                Applied::Colocated(self.colocate(database, key_family, layout, shard_count, is_default)?)
             }
             Command::RecordStatistics { database, tables } => self.record_statistics(database, tables),
+            Command::ReserveShard => Applied::Reserved(self.reserve_shards(1)?),
             Command::Propose { prepared_name, changes } => Applied::Proposed(self.propose(prepared_name, changes)?),
             Command::Settle { version, committed } => {
                 self.catalog_mut().settle(version, committed);
@@ -147,6 +152,7 @@ impl State {
         &mut self,
         database: DatabaseId,
         key_family: String,
+        layout: Layout,
         shard_count: u32,
         is_default: bool,
     ) -> Result<ColocationId, Rejected> {
@@ -155,7 +161,8 @@ impl State {
         }
         let known = self.catalog.database(database);
         let default = known.colocations.iter().find(|(_, known)| {
-            known.is_default && known.key_family == key_family && known.shards.len() == shard_count as usize
+            let is_alike = known.key_family == key_family && known.layout == layout;
+            known.is_default && is_alike && known.shards.len() == shard_count as usize
         });
         if is_default && let Some((&id, _)) = default {
             return Ok(id);
@@ -163,18 +170,21 @@ impl State {
         if self.catalog.groups.is_empty() {
             return Err(Rejected::NoGroups);
         }
-        let earlier = self.last_shard.0;
-        self.last_shard.0 = earlier.checked_add(shard_count).ok_or(Rejected::ShardIdsExhausted)?;
+        let first = self.reserve_shards(shard_count)?;
         self.last_colocation.0 += 1;
 
         let lower_bound = |index: u32| i64::from(i32::MIN) + (i64::from(index) << 32) / i64::from(shard_count);
-        let shards = (0..shard_count).zip(self.catalog.groups.keys().cycle()).map(|(index, &group)| Shard {
-            id: ShardId(earlier + index + 1),
-            min_hash: lower_bound(index) as i32,
-            max_hash: (lower_bound(index + 1) - 1) as i32,
-            group,
+        let shards = (0..shard_count).zip(self.catalog.groups.keys().cycle()).map(|(index, &group)| {
+            let id = ShardId(first.0 + index);
+            let (min_hash, max_hash) = match layout {
+                Layout::Hash => (lower_bound(index) as i32, (lower_bound(index + 1) - 1) as i32),
+                Layout::Range(_) => (index as i32, index as i32),
+                Layout::Append { .. } => return Shard::appended(id, group),
+            };
+            Shard { id, min_hash, max_hash, group }
         });
-        let (id, colocation) = (self.last_colocation, Colocation { key_family, is_default, shards: shards.collect() });
+        let shards = shards.collect();
+        let (id, colocation) = (self.last_colocation, Colocation { key_family, layout, is_default, shards });
         self.catalog_mut().database_mut(database).colocations.insert(id, Arc::new(colocation));
         Ok(id)
     }
@@ -186,6 +196,14 @@ impl State {
             }
         }
         Applied::RecordedStatistics
+    }
+
+    /// Returns the first id. An id must fit a position.
+    fn reserve_shards(&mut self, count: u32) -> Result<ShardId, Rejected> {
+        let earlier = self.last_shard.0;
+        let last = earlier.checked_add(count).filter(|&last| i32::try_from(last).is_ok());
+        self.last_shard.0 = last.ok_or(Rejected::ShardIdsExhausted)?;
+        Ok(ShardId(earlier + 1))
     }
 
     fn propose(&mut self, prepared_name: String, changes: Vec<Change>) -> Result<SchemaVersion, Rejected> {
@@ -222,7 +240,13 @@ mod tests {
     }
 
     fn colocate(key_family: &str, shard_count: u32, is_default: bool) -> Command {
-        Command::Colocate { database: DATABASE, key_family: key_family.into(), shard_count, is_default }
+        Command::Colocate {
+            database: DATABASE,
+            key_family: key_family.into(),
+            layout: Layout::Hash,
+            shard_count,
+            is_default,
+        }
     }
 
     fn propose(name: &str, table: u32) -> Command {

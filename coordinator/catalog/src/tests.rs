@@ -4,6 +4,7 @@ use crate::{CatalogConfig, CatalogNode};
 use howdah_common::catalog::{Change, Distribution};
 use howdah_common::error::SqlError;
 use howdah_common::ids::{CoordinatorId, DatabaseId, SchemaVersion, TableId};
+use howdah_common::layout::Layout;
 use howdah_common::tls::{Authority, NodeIdentity};
 use howdah_proto::cluster::cluster_client::ClusterClient;
 use howdah_proto::cluster::{RegisterRequest, Registration};
@@ -111,7 +112,10 @@ async fn a_single_coordinator_registers_workers_and_survives_a_restart() {
     assert_eq!(cluster.register(1, 1).await.unwrap(), Registration { era: 2, schema_version: 1, ..first });
     assert_eq!(cluster.register(1, 2).await.unwrap_err().code(), Code::FailedPrecondition);
     assert_eq!(cluster.node(1).propose("other", vec![]).await.unwrap().unwrap_err().prepared_name, "pending");
-    assert_eq!(cluster.node(1).colocation(DATABASE, "integer_ops", 0, true).await.unwrap_err().code(), "22023");
+    assert_eq!(
+        cluster.node(1).colocation(DATABASE, "integer_ops", Layout::Hash, 0, true).await.unwrap_err().code(),
+        "22023"
+    );
 }
 
 #[tokio::test]
@@ -121,7 +125,7 @@ async fn any_coordinator_writes_and_outlives_the_leader() {
     let mut changes = cluster.node(third).watch();
     cluster.register(second, 1).await.unwrap();
     changes.changed().await.unwrap();
-    let colocation = cluster.node(second).colocation(DATABASE, "integer_ops", 8, true).await.unwrap();
+    let colocation = cluster.node(second).colocation(DATABASE, "integer_ops", Layout::Hash, 8, true).await.unwrap();
     assert_eq!(
         cluster.node(third).refresh().await.unwrap().database(DATABASE).colocations[&colocation].shards.len(),
         8

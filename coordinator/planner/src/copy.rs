@@ -2,11 +2,14 @@
 
 use crate::expand::defaults::{self, Dependencies};
 use crate::facts::{Name, Relation, Request};
-use crate::locality::pins::HASH_FUNCTION;
+use crate::locality::positions;
+use crate::ordinal::Locator;
+use crate::plan::Appended;
 use crate::{Context, PlanError, Statement, identifier, refuse, syntax::tree};
 use howdah_common::catalog::Distribution;
 use howdah_common::error::{SqlError, SqlState};
 use howdah_common::ids::{ColocationId, NamespaceId, TableId};
+use howdah_common::layout::Layout;
 use pg_query::NodeEnum;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +32,8 @@ pub struct CopyIn {
     pub name: String,
     pub namespace: NamespaceId,
     pub colocation: ColocationId,
+    /// Present for an append table, whose key plays no part.
+    pub appended: Option<Appended>,
     /// The columns of the client's file, in its order.
     pub columns: Vec<String>,
     /// Columns that the file leaves out and that a shard must not fill in itself.
@@ -46,14 +51,15 @@ pub struct CopyKey {
     pub name: String,
     /// Its position among `columns` followed by `defaults`.
     pub position: usize,
-    /// Its type, or its base type, for [`crate::hash::of_value`].
+    /// Its type, or its base type, for the locator.
     pub type_id: u32,
     /// That type in SQL, with its modifier.
     pub sql_type: String,
     /// PostgreSQL's `atttypmod`. Unless it is -1, storing a value may round or cut it.
     pub modifier: i32,
-    /// A qualified and quoted name.
-    pub hash_function: String,
+    pub locator: Locator,
+    /// SQL for the position of the column `key`, which has that type.
+    pub position_sql: String,
 }
 
 /// A default that draws on a sequence, the clock or the home group, or that gives the key.
@@ -75,7 +81,9 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
     let (colocation, key) = match context.database.tables.get(&table.id) {
         Some(Distribution::Reference) if copy.is_from => return Ok(CopyPlan::Reference { table: table.id }),
         Some(Distribution::Reference) | None => return Ok(CopyPlan::Home),
-        Some(&Distribution::Hash { colocation, key }) => (colocation, &table.columns[crate::key_column(table, key)?]),
+        Some(&Distribution::Sharded { colocation, key }) => {
+            (colocation, &table.columns[crate::key_column(table, key)?])
+        }
     };
     let columns = file_columns(table, &tree::strings(&copy.attlist))?;
     if !copy.is_from {
@@ -95,7 +103,10 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
     let Some(position) = sent.position(|name| *name == key.name) else {
         return refuse("a generated column cannot be a shard key", "Distribute the table by another column.");
     };
+    let layout = context.database.colocations.get(&colocation).map_or(&Layout::Hash, |it| &it.layout);
+    let appended = Appended { id: table.id, namespace: table.namespace, colocation };
     Ok(CopyPlan::In(CopyIn {
+        appended: matches!(layout, Layout::Append { .. }).then_some(appended),
         table: table.id,
         schema: table.schema.clone(),
         name: table.name.clone(),
@@ -107,7 +118,8 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
             type_id: key.base_type,
             sql_type: key.full_type.clone(),
             modifier: key.modifier,
-            hash_function: HASH_FUNCTION.to_owned(),
+            locator: positions::locator(layout, key),
+            position_sql: positions::of(layout, "key").to_string(),
         },
         columns,
         defaults,

@@ -30,6 +30,7 @@ impl Display for Keys {
                 KeyValue::Hashed(hash) => write!(f, "hash {hash}")?,
                 KeyValue::Parameter(index) => write!(f, "${}", index + 1)?,
                 KeyValue::ArrayParameter(index) => write!(f, "each of ${}", index + 1)?,
+                KeyValue::Position(_) => f.write_str("the newest rows")?,
                 KeyValue::Computed => f.write_str("a computed key")?,
             }
         }

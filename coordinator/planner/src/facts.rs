@@ -199,10 +199,32 @@ pub(crate) struct Column {
     /// PostgreSQL can hash it.
     pub has_hash: bool,
     pub collation: u32,
+    /// Present if sealed shards keep bounds of it.
+    pub ordering: Option<Ordering>,
     pub generated: bool,
     pub identity: bool,
     /// In SQL. That of an identity column is a call of `nextval`.
     pub default: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Ordering {
+    /// Stands for the column's name and all that decides the text and the order of its values.
+    pub signature: i64,
+    /// In SQL.
+    pub collation: Option<String>,
+    pub is_bytewise: bool,
+    /// The type's operators are not built in, so the search path decides whether a statement uses them.
+    pub has_own_operators: bool,
+    /// The quoted schema of PostGIS, if the column is a geometry. Its bounds are then a box.
+    pub postgis: Option<String>,
+}
+
+impl Column {
+    /// Whether it has no collation, or one that orders strings by their bytes.
+    pub fn is_bytewise(&self) -> bool {
+        self.ordering.as_ref().is_some_and(|ordering| ordering.is_bytewise)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

@@ -1,5 +1,6 @@
 //! PostgreSQL's own 32-bit hashes of shard keys, for the values whose meaning is beyond doubt.
 
+use crate::ordinal::Ordinal;
 use crate::plan::{KeyValue, Keys, Parameter};
 
 /// Object ids of built-in types.
@@ -11,6 +12,7 @@ pub(crate) mod oid {
     pub const TEXT: u32 = 25;
     pub const FLOAT4: u32 = 700;
     pub const FLOAT8: u32 = 701;
+    pub const UNKNOWN: u32 = 705;
     pub const BPCHAR: u32 = 1042;
     pub const VARCHAR: u32 = 1043;
     pub const DATE: u32 = 1082;
@@ -36,35 +38,18 @@ pub(crate) fn family(type_id: u32) -> u32 {
     }
 }
 
-/// The hash of a value as a key of `key_type`. A `value_type` of 0 means the key's own. NULL hashes to 0.
-///
-/// None means that only PostgreSQL can tell: the types differ in family, or the text is not plainly canonical.
+/// The hash of a value that [`Ordinal::read`] can read. NULL hashes to 0.
 pub fn of_value(key_type: u32, value_type: u32, binary: bool, value: Option<&[u8]>) -> Option<i32> {
     let Some(value) = value else { return Some(0) };
-    if value_type != 0 && family(value_type) != family(key_type) {
-        return None;
-    }
-    let text = || std::str::from_utf8(value).ok();
-    Some(match (family(key_type), binary) {
-        (oid::INT8, false) => of_integer(text()?.parse().ok()?),
-        (oid::INT8 | oid::DATE | oid::TIMESTAMP | oid::TIMESTAMPTZ, true) => of_integer(match *value {
-            [a, b] => i16::from_be_bytes([a, b]).into(),
-            [a, b, c, d] => i32::from_be_bytes([a, b, c, d]).into(),
-            _ => i64::from_be_bytes(value.try_into().ok()?),
-        }),
-        (oid::TEXT, _) => of_bytes(value),
-        (oid::BPCHAR, _) => of_bytes(&value[..value.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]),
-        (oid::UUID, true) if value.len() == 16 => of_bytes(value),
-        (oid::UUID, false) => of_bytes(&uuid(value)?),
-        (oid::DATE, false) => of_integer(days(text()?)?),
-        (oid::TIMESTAMP, false) => of_integer(microseconds(text()?)?),
-        (oid::TIMESTAMPTZ, false) => of_integer(zoned_microseconds(text()?)?),
-        _ => return None,
+    Some(match Ordinal::read(key_type, value_type, binary, value)? {
+        Ordinal::Integer(number) => of_integer(number),
+        Ordinal::Bytes(bytes) => of_bytes(&bytes),
+        Ordinal::Uuid(bytes) => of_bytes(&bytes),
     })
 }
 
 impl Keys {
-    /// The hash of each key, with arrays flattened. None if some key needs PostgreSQL.
+    /// The position of each key, with arrays flattened. None if some key needs PostgreSQL.
     pub fn hashes_of(&self, parameters: &[Parameter]) -> Option<Vec<i32>> {
         let mut hashes = Vec::with_capacity(self.values.len());
         for value in &self.values {
@@ -77,13 +62,13 @@ impl Keys {
                     if self.may_be_cut && value.is_some_and(|value| value.ends_with(b" ")) {
                         return None;
                     }
-                    hashes.push(of_value(self.key_type, *type_id, *binary, value)?);
+                    hashes.push(self.locator.position(self.key_type, *type_id, *binary, value)?);
                 }
                 KeyValue::ArrayParameter(index) => {
                     let Parameter { type_id, binary, value } = parameters.get(index)?;
                     let element = oid::element_of(*type_id)?;
                     let mut add = |value: Option<&[u8]>| {
-                        hashes.push(of_value(self.key_type, element, *binary, value)?);
+                        hashes.push(self.locator.position(self.key_type, element, *binary, value)?);
                         Some(())
                     };
                     match value {
@@ -91,6 +76,9 @@ impl Keys {
                         Some(array) => each_text_element(array, &mut add)?,
                         None => {}
                     }
+                }
+                KeyValue::Position(index) => {
+                    hashes.push(i32::from_be_bytes(*parameters.get(index)?.value.as_deref()?.first_chunk()?));
                 }
                 KeyValue::Computed => return None,
             }
@@ -125,52 +113,6 @@ pub(crate) fn each_text_element(array: &[u8], visit: Visit) -> Option<()> {
         visit((!element.eq_ignore_ascii_case(b"null")).then_some(value))?;
     }
     Some(())
-}
-
-fn uuid(text: &[u8]) -> Option<[u8; 16]> {
-    let is_dashed = text.len() == 36 && [8, 13, 18, 23].iter().all(|&index| text[index] == b'-');
-    let digits = text.iter().filter(|&&byte| !(is_dashed && byte == b'-'));
-    let (count, value) = digits
-        .map(|&byte| char::from(byte).to_digit(16))
-        .try_fold((0, 0u128), |(count, sum), digit| Some((count + 1, sum << 4 | u128::from(digit?))))?;
-    (count == 32).then(|| value.to_be_bytes())
-}
-
-/// Reads fields of exactly these widths, each within its bounds.
-fn fields<const N: usize>(text: &str, separator: char, shape: [(usize, i64, i64); N]) -> Option<[i64; N]> {
-    let mut parts = text.split(separator);
-    let mut values = [0; N];
-    for (value, (width, least, most)) in values.iter_mut().zip(shape) {
-        let part = parts.next().filter(|part| part.len() == width && part.bytes().all(|byte| byte.is_ascii_digit()))?;
-        *value = part.parse().ok().filter(|value| (least..=most).contains(value))?;
-    }
-    parts.next().is_none().then_some(values)
-}
-
-/// Days since 2000 of `YYYY-MM-DD`, which reads the same under every `DateStyle`.
-fn days(text: &str) -> Option<i64> {
-    let [year, month, day] = fields(text, '-', [(4, 1, 9999), (2, 1, 12), (2, 1, 31)])?;
-    let date = time::Date::from_calendar_date(year as i32, time::Month::try_from(month as u8).ok()?, day as u8).ok()?;
-    const JULIAN_DAY_OF_2000: i64 = 2_451_545;
-    Some(i64::from(date.to_julian_day()) - JULIAN_DAY_OF_2000)
-}
-
-fn microseconds(text: &str) -> Option<i64> {
-    let (date, time) = text.split_once([' ', 'T']).unwrap_or((text, "00:00:00"));
-    let (time, fraction) = time.split_once('.').unwrap_or((time, "0"));
-    let [hour, minute, second] = fields(time, ':', [(2, 0, 23), (2, 0, 59), (2, 0, 59)])?;
-    let missing_digits = 6u32.checked_sub(fraction.len().try_into().ok()?)?;
-    let [fraction] = fields(fraction, '.', [(fraction.len(), 0, 999_999)])?;
-    Some((((days(date)? * 24 + hour) * 60 + minute) * 60 + second) * 1_000_000 + fraction * 10i64.pow(missing_digits))
-}
-
-/// Only a time with a numeric offset is independent of the session's settings.
-fn zoned_microseconds(text: &str) -> Option<i64> {
-    let (local, zone) = text.split_at(text.rfind(['+', '-']).filter(|&sign| sign >= "2000-01-01 00:00:00".len())?);
-    let (hours, minutes) = zone[1..].split_once(':').unwrap_or((&zone[1..], "00"));
-    let ([hours], [minutes]) = (fields(hours, ':', [(2, 0, 15)])?, fields(minutes, ':', [(2, 0, 59)])?);
-    let offset = (hours * 60 + minutes) * 60_000_000;
-    Some(microseconds(local)? + if zone.starts_with('+') { -offset } else { offset })
 }
 
 /// Folds the high half in so that a value hashes alike in every width.

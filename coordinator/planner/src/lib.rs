@@ -15,9 +15,11 @@ mod hiding;
 pub mod indexed;
 pub mod lift;
 mod locality;
+pub mod ordinal;
 pub mod plan;
 mod rewrite;
 mod rungs;
+pub mod skipping;
 mod syntax;
 
 pub use consulted::{Consulted, Consulting};

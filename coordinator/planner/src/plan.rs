@@ -4,6 +4,8 @@
 //! one cached plan serves all parameters.
 
 use crate::indexed::Indexed;
+use crate::ordinal::Locator;
+use crate::skipping::Filter;
 use howdah_common::ids::{ColocationId, NamespaceId, TableId};
 use std::sync::Arc;
 
@@ -46,6 +48,8 @@ pub struct Effects {
     pub locks_rows: bool,
     /// The reference tables that it names as a target. Only the home group's copies are written by `step`.
     pub reference_targets: Vec<TableId>,
+    /// The distributed tables that it names as a target, and those that foreign keys can lead it to change.
+    pub written_tables: Vec<TableId>,
     /// It may change the entries of a global index, which the coordinator must then apply.
     pub changes_indexes: bool,
     /// It may change settings, by `set_config` or through a function whose source does.
@@ -82,6 +86,16 @@ pub enum Supplied {
     NextValue { sequence: u32 },
     /// A `text` that starts as NULL. The step that names it sets it before each use.
     Variable,
+    /// An `int4`: the position of an append table's shard that has room for so many rows.
+    OpenShard { table: Appended, rows: usize },
+}
+
+/// An append table that takes new rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Appended {
+    pub id: TableId,
+    pub namespace: NamespaceId,
+    pub colocation: ColocationId,
 }
 
 /// One step of a distributed plan. Rows stream from the leaves to the client.
@@ -150,6 +164,8 @@ pub struct Stage {
     pub work: StageWork,
     /// If any stage is counted, the command tag has the sum of their row counts instead of the last step's.
     pub is_counted: bool,
+    /// Its rows are for this table. The executor finds each a shard, whose position replaces the row's last column.
+    pub appends_to: Option<Appended>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -257,7 +273,15 @@ pub enum Target {
     Shards {
         colocation: ColocationId,
         keys: Option<Keys>,
+        /// A shard that fails one of them gives no rows, and need not run.
+        filters: Vec<Filter>,
     },
+}
+
+impl Target {
+    pub fn all_shards(colocation: ColocationId) -> Target {
+        Target::Shards { colocation, keys: None, filters: Vec::new() }
+    }
 }
 
 /// Rows that enter a fragment where its SQL says [`Part::Input`].
@@ -324,6 +348,7 @@ pub struct Keys {
     /// The key column's type, or its base type.
     pub key_type: u32,
     pub values: Vec<KeyValue>,
+    pub locator: Locator,
     /// Some value is stored in a `varchar(n)` column, which may cut its trailing spaces.
     pub may_be_cut: bool,
     /// Asks any group for the hashes that the coordinator cannot work out: one `int4` row for each key, in order.
@@ -338,6 +363,8 @@ pub enum KeyValue {
     Parameter(usize),
     /// Each element of an array parameter.
     ArrayParameter(usize),
+    /// A supplied parameter that holds the position itself.
+    Position(usize),
     /// Only PostgreSQL can evaluate it.
     Computed,
 }

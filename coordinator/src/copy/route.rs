@@ -12,7 +12,7 @@ use howdah_common::catalog::Colocation;
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
 use howdah_common::{frame, quote};
-use howdah_planner::{CopyIn, hash};
+use howdah_planner::CopyIn;
 use std::borrow::Cow;
 
 /// The types whose modifier can only cut trailing spaces off, or reject the value.
@@ -129,7 +129,11 @@ impl<'a> Router<'a> {
         let (type_id, modifier) = (self.plan.key.type_id, self.plan.key.modifier);
         let is_changed = modifier >= 0 && (!CHARACTER_TYPES.contains(&type_id) || key.ends_with(b" "));
         let is_converted = self.is_transcoded() && TEXT_TYPES.contains(&type_id) && !key.is_ascii();
-        if is_changed || is_converted { None } else { hash::of_value(type_id, 0, self.is_binary(), Some(key)) }
+        if is_changed || is_converted {
+            None
+        } else {
+            self.plan.key.locator.position(type_id, 0, self.is_binary(), Some(key))
+        }
     }
 
     /// Adds the hashes of the keys that precede the first unreadable one, and returns that one's error.
@@ -162,11 +166,11 @@ impl<'a> Router<'a> {
     }
 
     fn hash_call(&self, keys: &[Cow<'_, [u8]>]) -> SqlResult<Call> {
-        let (function, sql_type) = (&self.plan.key.hash_function, &self.plan.key.sql_type);
+        let (position, sql_type) = (&self.plan.key.position_sql, &self.plan.key.sql_type);
         let select = |key: &str, array: &str| {
             format!(
-                "SELECT {function}(CAST({key} AS {sql_type})) \
-                 FROM pg_catalog.unnest($1::{array}[]) WITH ORDINALITY AS keys (key, place) ORDER BY place"
+                "SELECT {position} FROM (SELECT CAST({key} AS {sql_type}) AS key, place \
+                 FROM pg_catalog.unnest($1::{array}[]) WITH ORDINALITY AS keys (key, place)) AS keys ORDER BY place"
             )
         };
         if !self.is_binary() {

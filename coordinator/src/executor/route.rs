@@ -194,7 +194,7 @@ impl Executor {
             Target::Home => return Ok(vec![Place { group: GroupId::HOME, shards: Vec::new() }]),
             Target::AnyGroup => return Ok(vec![Place { group: self.any_group(), shards: Vec::new() }]),
             Target::Buckets => return Ok(self.every_group()),
-            Target::Shards { colocation, keys } => (self.colocation(*colocation)?, keys),
+            Target::Shards { colocation, keys, .. } => (self.colocation(*colocation)?, keys),
         };
         let hashes = match keys {
             Some(keys) => self.hashes(keys, run).await?,

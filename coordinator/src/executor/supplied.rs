@@ -8,6 +8,7 @@ use howdah_common::quote;
 use howdah_planner::plan::{Parameter, Plan, Step, Supplied};
 
 const INT8: u32 = 20;
+const INT4: u32 = 23;
 const TEXT: u32 = 25;
 const TIMESTAMPTZ: u32 = 1184;
 /// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
@@ -34,7 +35,7 @@ impl Executor {
         let draws_in_place = self.inserts_at_home(plan, &run.parameters);
         let sequences = supplied.iter().filter_map(|value| match value {
             Supplied::NextValue { sequence } => Some(*sequence),
-            Supplied::TransactionTime | Supplied::StatementTime | Supplied::Variable => None,
+            _ => None,
         });
         let sequences: Vec<_> = sequences.filter(|_| will_run && !draws_in_place).collect();
         let mut drawn = self.draw(&sequences).await?.into_iter();
@@ -43,6 +44,10 @@ impl Executor {
                 Supplied::NextValue { sequence } => {
                     run.undrawn.extend(draws_in_place.then_some((run.parameters.len(), *sequence)));
                     Parameter { type_id: INT8, binary: false, value: Some(drawn.next().unwrap_or("1".into())) }
+                }
+                Supplied::OpenShard { table, .. } => {
+                    let position = self.colocation(table.colocation)?.open_shard().min_hash;
+                    Parameter { type_id: INT4, binary: true, value: Some(position.to_be_bytes().to_vec().into()) }
                 }
                 Supplied::Variable => Parameter { type_id: TEXT, binary: false, value: None },
                 Supplied::TransactionTime | Supplied::StatementTime => {

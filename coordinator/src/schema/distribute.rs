@@ -51,10 +51,20 @@ async fn distribute(executor: &mut Executor, mut request: Request) -> SqlResult<
     let database = executor.database();
     if let (Some(family), None) = (&request.key_family, request.colocation) {
         let catalog = &executor.coordinator().catalog;
-        request.colocation = Some(catalog.colocation(database, family, request.shard_count, !request.is_alone).await?);
+        request.colocation = Some(
+            catalog
+                .colocation(
+                    database,
+                    family,
+                    howdah_common::layout::Layout::Hash,
+                    request.shard_count,
+                    !request.is_alone,
+                )
+                .await?,
+        );
     }
     let (distribution, shards) = match request.colocation.zip(request.key) {
-        Some((colocation, key)) => (Distribution::Hash { colocation, key }, shards_of(executor, colocation)?),
+        Some((colocation, key)) => (Distribution::Sharded { colocation, key }, shards_of(executor, colocation)?),
         None => (Distribution::Reference, Vec::new()),
     };
 
@@ -68,8 +78,10 @@ async fn distribute(executor: &mut Executor, mut request: Request) -> SqlResult<
 
     match distribution {
         Distribution::Reference => rows::refill_copies(executor, &request.name).await?,
-        Distribution::Hash { .. } if request.has_rows => rows::move_to_shards(executor, &request.name, &shards).await?,
-        Distribution::Hash { .. } => {}
+        Distribution::Sharded { .. } if request.has_rows => {
+            rows::move_to_shards(executor, &request.name, &shards).await?
+        }
+        Distribution::Sharded { .. } => {}
     }
     executor.change_schema(vec![Change::Distribute { database, table: request.table, distribution }]);
     change::reconcile(executor, &[json!({ "name": request.name, "namespace": request.namespace, "is_new": true })])

@@ -33,6 +33,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "maintenance",
     "citus",
     "activity",
+    "orderings",
     "facts",
     "statistics",
     "aggregates",

@@ -2,6 +2,7 @@
 
 use super::bind::Binder;
 use super::calls;
+use crate::locality::pins::{HASH_FUNCTION, SHARD_FUNCTION};
 use crate::syntax::tree::{self, nodes, strings};
 use pg_query::NodeEnum;
 
@@ -34,7 +35,7 @@ impl<'a> Binder<'a> {
             _ => Vec::new(),
         };
         if let [.., schema, _] = name[..]
-            && name.join(".") != crate::locality::pins::HASH_FUNCTION
+            && ![HASH_FUNCTION, SHARD_FUNCTION].contains(&&*name.join("."))
         {
             self.checked(crate::check_schema(schema));
         }

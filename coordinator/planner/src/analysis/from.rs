@@ -88,9 +88,9 @@ impl<'a> Binder<'a> {
         let placement = match context.database.tables.get(&relation.id) {
             None => Placement::Home,
             Some(Distribution::Reference) => Placement::Reference,
-            Some(&Distribution::Hash { colocation, key }) => {
+            Some(&Distribution::Sharded { colocation, key }) => {
                 let key = self.checked(key_column(relation, key).map_err(Into::into));
-                key.map_or(Placement::Home, |key| Placement::Hash { colocation, key })
+                key.map_or(Placement::Home, |key| Placement::Sharded { colocation, key })
             }
         };
         let effects = &mut self.query.effects;

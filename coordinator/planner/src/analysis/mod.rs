@@ -16,10 +16,11 @@ pub use bind::analyse;
 pub use writes::merge_clauses;
 
 use crate::facts::{Column, Relation};
-use crate::plan::Effects;
+use crate::plan::{Appended, Effects};
 use crate::{Context, Statement};
 use calls::Traits;
 use howdah_common::ids::ColocationId;
+use howdah_common::layout::Layout;
 use pg_query::protobuf::{ColumnRef, CommonTableExpr, FuncCall, RangeTableSample, RangeVar, SelectStmt, WindowDef};
 use pg_query::{Node, NodeEnum};
 use std::collections::BTreeMap;
@@ -171,7 +172,7 @@ pub enum Placement {
     Home,
     Reference,
     /// `key` is a position among the relation's columns.
-    Hash {
+    Sharded {
         colocation: ColocationId,
         key: usize,
     },
@@ -241,12 +242,29 @@ impl Meaning<'_> {
 pub struct Sharded<'a> {
     pub table: Table<'a>,
     pub colocation: ColocationId,
+    /// Rows of the co-location that have equal keys are in one shard. No column of an append table is like that, so
+    /// its key is a column past its last, which nothing can name.
     pub key: Var,
+    /// Rows can be sent to its shards by the hash of a value only if it [`Sharded::is_hashed`].
+    pub layout: &'a Layout,
+    declared_key: usize,
 }
 
 impl<'a> Sharded<'a> {
+    /// The distribution column.
     pub fn key_column(&self) -> &'a Column {
-        &self.table.relation.columns[self.key.column]
+        &self.table.relation.columns[self.declared_key]
+    }
+
+    pub fn is_hashed(&self) -> bool {
+        *self.layout == Layout::Hash
+    }
+
+    /// Present for an append table.
+    pub fn appended(&self) -> Option<Appended> {
+        let (relation, colocation) = (self.table.relation, self.colocation);
+        let table = Appended { id: relation.id, namespace: relation.namespace, colocation };
+        matches!(self.layout, Layout::Append { .. }).then_some(table)
     }
 }
 
@@ -280,8 +298,10 @@ impl<'a> Query<'a> {
 
     pub fn as_sharded(&self, item: ItemId) -> Option<Sharded<'a>> {
         let table = self.table(item)?;
-        let Placement::Hash { colocation, key } = table.placement else { return None };
-        Some(Sharded { table, colocation, key: Var { item, column: key } })
+        let Placement::Sharded { colocation, key } = table.placement else { return None };
+        let layout = self.context.database.colocations.get(&colocation).map_or(&Layout::Hash, |it| &it.layout);
+        let column = if matches!(layout, Layout::Append { .. }) { table.relation.columns.len() } else { key };
+        Some(Sharded { table, colocation, key: Var { item, column }, layout, declared_key: key })
     }
 
     pub fn sharded(&self) -> impl Iterator<Item = Sharded<'a>> {

@@ -60,7 +60,7 @@ pub fn spell_out(query: &Query, edits: &mut Edits) -> Result<(), PlanError> {
 
 fn wanted_columns<'a>(query: &Query, table: Table<'a>) -> Result<Vec<&'a Column>, PlanError> {
     let relation = table.relation;
-    let key = if let Placement::Hash { key, .. } = table.placement { Some(key) } else { None };
+    let key = if let Placement::Sharded { key, .. } = table.placement { Some(key) } else { None };
     // Naming more columns must not change what a rule sees or which privileges are needed.
     let is_plain = matches!(relation.kind, RelationKind::Table | RelationKind::Partitioned) && !relation.has_rules;
     if key.is_none() && !(is_plain && relation.may_insert) {
@@ -124,7 +124,7 @@ impl<'a> Speller<'_, 'a, '_> {
 
     fn insert(&mut self, level: LevelId) -> Result<(), PlanError> {
         let Some(insert) = Insert::of(self.query, level) else { return Ok(()) };
-        if matches!(self.table.placement, Placement::Hash { .. }) {
+        if matches!(self.table.placement, Placement::Sharded { .. }) {
             insert.known_columns()?;
             if insert.ignores_given_identity() && self.wanted.iter().any(|column| column.identity) {
                 let what = "OVERRIDING USER VALUE is not supported on a distributed table";

@@ -2,10 +2,11 @@
 
 use super::pins::{Pin, Pinner, compared_pairs, has_star};
 use super::separates;
-use crate::analysis::{Condition, LevelId, Query, Sharded, Source, Test, Var, calls};
+use crate::analysis::{Condition, ItemId, LevelId, Query, Sharded, Source, Test, Var, calls};
 use crate::facts::Name;
 use crate::hash::family;
 use crate::plan::Target;
+use crate::skipping::Filter;
 use crate::syntax::tree::{self, child, nodes};
 use pg_query::NodeEnum;
 use pg_query::protobuf::{AExprKind, SubLink, SubLinkType};
@@ -17,6 +18,8 @@ pub struct Flow {
     /// Whatever bounds a column also bounds these.
     edges: HashMap<Var, Vec<Var>>,
     pins: HashMap<Var, Rc<Pin>>,
+    /// For each distributed table whose key has no pin.
+    filters: HashMap<ItemId, Vec<Filter>>,
 }
 
 impl Flow {
@@ -40,6 +43,7 @@ impl Flow {
                 flow.reach(var).into_iter().for_each(|reached| _ = flow.pins.entry(reached).or_insert(pin.clone()));
             }
         }
+        flow.filters = super::filters::of(pinner, &flow);
         flow
     }
 
@@ -50,8 +54,9 @@ impl Flow {
 
     /// The shards of a table that may hold rows that count.
     pub fn target(&self, sharded: Sharded) -> Target {
-        let keys = self.pin(sharded.key).map(|pin| pin.keys(sharded.key_column()));
-        Target::Shards { colocation: sharded.colocation, keys }
+        let keys = self.pin(sharded.key).map(|pin| pin.keys_of(sharded));
+        let filters = self.filters.get(&sharded.key.item).cloned().unwrap_or_default();
+        Target::Shards { colocation: sharded.colocation, keys, filters }
     }
 
     /// The columns that a bound on one column bounds, itself included.
@@ -156,7 +161,7 @@ pub fn hash_alike(query: &Query, a: Var, b: Var) -> bool {
     family(a).is_some() && family(a) == family(b)
 }
 
-fn filters(query: &Query, condition: &Condition, var: Var) -> bool {
+pub(super) fn filters(query: &Query, condition: &Condition, var: Var) -> bool {
     condition.filters.contains(&var.item) && query.items[var.item].level == condition.level
 }
 

@@ -7,9 +7,11 @@
 //! that bound reaches can be read from the same shard.
 
 mod driver;
+mod filters;
 mod flow;
 pub mod pins;
 mod restrictions;
+pub mod positions;
 
 pub use driver::{Driver, is_unstable};
 pub use flow::{Flow, equalities, hash_alike, is_membership};

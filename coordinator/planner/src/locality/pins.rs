@@ -1,63 +1,116 @@
 //! Finds the values to which a condition or a write ties a column.
 
+use super::positions::{self, cast, widest};
 use crate::analysis::{Query, Sharded, Var, calls};
 use crate::facts::Column;
 use crate::hash::{self, family, oid};
-use crate::identifier;
 use crate::plan::{KeyValue, Keys, Part, Sql};
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::{self, child, nodes};
+use howdah_common::layout::Layout;
+use howdah_common::quote;
 use pg_query::NodeEnum;
 use pg_query::protobuf::{AExpr, AExprKind, BoolExprType, TypeCast, a_const::Val};
 
-/// The helper function that gives PostgreSQL's hash of a key of any type.
-pub const HASH_FUNCTION: &str = "howdah.hash";
+pub use super::positions::{HASH_FUNCTION, SHARD_FUNCTION, column_hash, compared_hash, row_hash, stored_hash};
 
 /// Some values of a key.
 #[derive(Clone, Default)]
 pub struct Pin {
-    /// Each with the SQL for its hash, or for an array of them.
-    values: Vec<(KeyValue, Sql)>,
+    values: Vec<Value>,
     may_be_cut: bool,
 }
 
+#[derive(Clone)]
+enum Value {
+    /// Its text, which the coordinator can read, or None for NULL.
+    Literal(Option<String>),
+    /// Each of these has SQL for the value as a key's type.
+    Parameter(usize, Sql),
+    Computed(Sql),
+    /// It is NULL where it says nothing about the key.
+    Doubtful(Sql),
+    ArrayParameter(usize),
+}
+
 impl Pin {
-    fn one(value: KeyValue, hash: Sql) -> Pin {
-        Pin { values: vec![(value, hash)], may_be_cut: false }
+    fn one(value: Value) -> Pin {
+        Pin { values: vec![value], may_be_cut: false }
     }
 
-    fn hashed(hash: i32) -> Pin {
-        Pin::one(KeyValue::Hashed(hash), hash.to_string().into())
+    /// None unless the coordinator can read it.
+    fn literal(of: u32, type_id: u32, text: Option<&[u8]>) -> Option<Pin> {
+        hash::of_value(of, type_id, false, text)?;
+        Some(Pin::one(Value::Literal(text.map(|text| String::from_utf8_lossy(text).into_owned()))))
     }
 
     /// Lower is better.
     pub fn cost(&self) -> usize {
-        let cost = |value: &KeyValue| if matches!(value, KeyValue::Hashed(_) | KeyValue::Parameter(_)) { 1 } else { 4 };
-        self.values.iter().map(|(value, _)| cost(value)).sum()
+        let cost = |value: &Value| if matches!(value, Value::Literal(_) | Value::Parameter(..)) { 1 } else { 4 };
+        self.values.iter().map(cost).sum()
     }
 
     pub fn without_repeats(mut self) -> Pin {
         let mut seen = std::collections::HashSet::new();
-        self.values.retain(|(_, hash)| seen.insert(hash.to_string()));
+        self.values.retain(|value| {
+            let text = match value {
+                Value::Literal(text) => text.clone(),
+                Value::Parameter(_, sql) | Value::Computed(sql) | Value::Doubtful(sql) => Some(sql.to_string()),
+                Value::ArrayParameter(index) => Some(index.to_string()),
+            };
+            seen.insert((std::mem::discriminant(value), text))
+        });
         self
     }
 
+    /// As the keys of a table's shards.
+    pub fn keys_of(&self, sharded: Sharded) -> Keys {
+        self.located(sharded.key_column(), sharded.layout)
+    }
+
+    /// As values that are hashed.
     pub fn keys(&self, key: &Column) -> Keys {
-        let is_array = |(value, _): &&(KeyValue, Sql)| matches!(value, KeyValue::ArrayParameter(_));
-        let runs = self.values.chunk_by(|a, b| !is_array(&a) && !is_array(&b)).map(|run| match run {
-            [only] if is_array(&only) => only.1.clone(),
-            _ => sql!["ARRAY[", Sql::join(run.iter().map(|(_, hash)| hash.clone()), ", "), "]"],
+        self.located(key, &Layout::Hash)
+    }
+
+    fn located(&self, key: &Column, layout: &Layout) -> Keys {
+        let locator = positions::locator(layout, key);
+        let known = |value: &Value| match value {
+            Value::Literal(text) => {
+                let position = locator.position(key.base_type, 0, false, text.as_deref().map(str::as_bytes));
+                position.map_or(KeyValue::Computed, KeyValue::Hashed)
+            }
+            Value::Parameter(index, _) => KeyValue::Parameter(*index),
+            Value::ArrayParameter(index) => KeyValue::ArrayParameter(*index),
+            Value::Computed(_) | Value::Doubtful(_) => KeyValue::Computed,
+        };
+        let values: Vec<_> = self.values.iter().map(known).collect();
+        let is_constant = values.iter().all(|value| matches!(value, KeyValue::Hashed(_)));
+        let hashes = (!is_constant).then(|| self.positions_sql(&values, key, layout)).flatten();
+        Keys { key_type: key.base_type, values, locator, may_be_cut: self.may_be_cut, hashes }
+    }
+
+    fn positions_sql(&self, known: &[KeyValue], key: &Column, layout: &Layout) -> Option<Sql> {
+        let position = |(value, known): (&Value, &KeyValue)| match (value, known) {
+            (_, KeyValue::Hashed(position)) => position.to_string().into(),
+            (Value::Literal(text), _) => {
+                positions::of(layout, cast(quote::literal(text.as_deref().unwrap_or_default()), widest(key)))
+            }
+            (Value::Parameter(_, sql) | Value::Computed(sql), _) => positions::of(layout, sql.clone()),
+            (Value::Doubtful(sql), _) => positions::unless_null(layout, sql.clone()),
+            (Value::ArrayParameter(index), _) => {
+                let each = sql![" FROM pg_catalog.unnest(", Part::Parameter(*index), ") AS element)"];
+                sql!["ARRAY(SELECT ", positions::of(layout, cast("element", widest(key))), each]
+            }
+        };
+        let pairs: Vec<_> = self.values.iter().zip(known).collect();
+        let is_array = |(value, _): &(&Value, _)| matches!(value, Value::ArrayParameter(_));
+        let runs = pairs.chunk_by(|a, b| !is_array(a) && !is_array(b)).map(|run| match run {
+            [only] if is_array(only) => position(*only),
+            _ => sql!["ARRAY[", Sql::join(run.iter().copied().map(position), ", "), "]"],
         });
-        let all = runs.reduce(|before, run| sql!["pg_catalog.array_cat(", before, ", ", run, ")"]);
-        let is_constant = self.values.iter().all(|(value, _)| matches!(value, KeyValue::Hashed(_)));
-        Keys {
-            key_type: key.base_type,
-            values: self.values.iter().map(|(value, _)| value.clone()).collect(),
-            may_be_cut: self.may_be_cut,
-            hashes: all
-                .filter(|_| !is_constant)
-                .map(|all| sql!["SELECT CAST(pg_catalog.unnest(", all, ") AS integer)"]),
-        }
+        let all = runs.reduce(|before, run| sql!["pg_catalog.array_cat(", before, ", ", run, ")"])?;
+        Some(sql!["SELECT CAST(pg_catalog.unnest(", all, ") AS integer)"])
     }
 }
 
@@ -69,41 +122,6 @@ impl FromIterator<Pin> for Pin {
             all
         })
     }
-}
-
-/// The hash of a value once it is stored in a key column. It is never NULL.
-pub fn stored_hash(value: impl Into<Sql>, key: &Column) -> Sql {
-    hash_as(value, &key.full_type)
-}
-
-/// The hash by which a column of any type is compared with a key column, or stored in it.
-pub fn compared_hash(column: &str, key: &Column) -> Sql {
-    if family(key.base_type) != oid::INT8 {
-        return stored_hash(column, key);
-    }
-    // A number that no key can equal may go to any shard.
-    let in_range = format!("CASE WHEN {column} BETWEEN {} AND {} THEN {column} END", i64::MIN, i64::MAX);
-    hash_as(in_range, widest(key))
-}
-
-/// The hash of a value of a column that could be a key. It is never NULL.
-pub fn column_hash(value: &str, column: &Column) -> Sql {
-    hash_as(value, &column.plain_type)
-}
-
-/// The hash of the key of the row that a query calls `alias`.
-pub fn row_hash(query: &Query, sharded: Sharded) -> String {
-    let item = &query.items[sharded.key.item];
-    format!("coalesce({HASH_FUNCTION}({}.{}), 0)", identifier(item.alias), identifier(item.columns[sharded.key.column]))
-}
-
-fn hash_as(value: impl Into<Sql>, sql_type: &str) -> Sql {
-    sql!["coalesce(", HASH_FUNCTION, "(CAST(", value, " AS ", sql_type, ")), 0)"]
-}
-
-/// A type that holds every value of a column's family.
-fn widest(column: &Column) -> &str {
-    if family(column.base_type) == oid::INT8 { "bigint" } else { &column.plain_type }
 }
 
 /// The pairs of expressions that `=` between two values or two rows compares.
@@ -193,7 +211,7 @@ impl Pinner<'_, '_> {
     /// A literal or parameter that the coordinator can hash as it stands.
     fn plain(self, node: &NodeEnum, column: &Column, sql_type: &str) -> Option<Pin> {
         let of = family(column.base_type);
-        let literal = |text: &str, type_id| hash::of_value(of, type_id, false, Some(text.as_bytes())).map(Pin::hashed);
+        let literal = |text: &str, type_id| Pin::literal(of, type_id, Some(text.as_bytes()));
         let node = self.uncast(node, of, false);
         match (node, tree::constant(node)) {
             (_, Some(Val::Ival(number))) => literal(&number.ival.to_string(), oid::INT8),
@@ -203,14 +221,14 @@ impl Pinner<'_, '_> {
                 if self.query.context.parameter_type(parameter).map(family) == Some(of) =>
             {
                 let index = parameter.number as usize - 1;
-                Some(Pin::one(KeyValue::Parameter(index), hash_as(Part::Parameter(index), sql_type)))
+                Some(Pin::one(Value::Parameter(index, cast(Part::Parameter(index), sql_type))))
             }
-            _ => tree::is_null(node).then(|| Pin::hashed(0)),
+            _ => tree::is_null(node).then(|| Pin::one(Value::Literal(None))),
         }
     }
 
     /// An expression that any group can evaluate beforehand.
-    fn independent(self, node: &NodeEnum) -> Option<Sql> {
+    pub fn independent(self, node: &NodeEnum) -> Option<Sql> {
         use NodeEnum::{CollateClause, ColumnRef, SetToDefault, SubLink};
         let depends =
             tree::contains(node, |it| matches!(it, ColumnRef(_) | SubLink(_) | CollateClause(_) | SetToDefault(_)));
@@ -227,7 +245,7 @@ impl Pinner<'_, '_> {
         let is_typed = tree::string_constant(node).is_some() || !std::ptr::eq(self.uncast(node, of, false), node);
         let members = match of {
             _ if !column.hashable => return None,
-            _ if is_typed => return Some(Pin::one(KeyValue::Computed, hash_as(self.independent(node)?, sql_type))),
+            _ if is_typed => return Some(Pin::one(Value::Computed(cast(self.independent(node)?, sql_type)))),
             _ if matches!(node, NodeEnum::AConst(_) | NodeEnum::ParamRef(_)) => return None,
             oid::INT8 => "20,21,23",
             oid::TEXT => "25,1043",
@@ -239,7 +257,7 @@ impl Pinner<'_, '_> {
         let type_id = sql!["CAST(pg_catalog.pg_typeof(", value.clone(), ") AS pg_catalog.oid)"];
         let text =
             sql!["CASE WHEN ", type_id, " = ANY ('{", members, "}') THEN CAST(", value, " AS pg_catalog.text) END"];
-        Some(Pin::one(KeyValue::Computed, sql![HASH_FUNCTION, "(CAST(", text, " AS ", sql_type, "))"]))
+        Some(Pin::one(Value::Doubtful(cast(text, sql_type))))
     }
 
     /// The elements of the array in `= ANY (…)`.
@@ -251,15 +269,12 @@ impl Pinner<'_, '_> {
             }
             NodeEnum::ParamRef(parameter) => {
                 let element = oid::element_of(self.query.context.parameter_type(parameter)?)?;
-                let index = parameter.number as usize - 1;
-                let each = sql![" FROM pg_catalog.unnest(", Part::Parameter(index), ") AS element)"];
-                let hashes = sql!["ARRAY(SELECT ", hash_as("element", widest(column)), each];
-                (family(element) == of).then(|| Pin::one(KeyValue::ArrayParameter(index), hashes))
+                (family(element) == of).then(|| Pin::one(Value::ArrayParameter(parameter.number as usize - 1)))
             }
             literal => {
                 let mut pins = Vec::new();
                 hash::each_text_element(tree::string_constant(literal)?.as_bytes(), &mut |element| {
-                    pins.push(Pin::hashed(hash::of_value(of, 0, false, element)?));
+                    pins.push(Pin::literal(of, 0, element)?);
                     Some(())
                 })?;
                 Some(pins.into_iter().collect())
@@ -275,7 +290,7 @@ impl Pinner<'_, '_> {
             key.modifier < 0 || key.base_type == oid::BPCHAR || may_be_cut && !tree::contains(node, ends_in_space);
         match self.plain(node, key, &key.full_type).filter(|_| is_kept) {
             Some(pin) => Some(Pin { may_be_cut, ..pin }),
-            None => Some(Pin::one(KeyValue::Computed, stored_hash(self.independent(node)?, key))),
+            None => Some(Pin::one(Value::Computed(cast(self.independent(node)?, &key.full_type)))),
         }
     }
 }

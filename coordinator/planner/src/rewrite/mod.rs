@@ -70,7 +70,7 @@ pub fn common<'a>(query: &Query<'a>, supplies: &Supplies) -> Result<Edits<'a>, P
     clock::supply(query, supplies, &mut edits);
     let mut displaced = vec![false; query.items.len()];
     for (item, table) in query.tables() {
-        displaced[item] = matches!(table.placement, Placement::Hash { .. });
+        displaced[item] = matches!(table.placement, Placement::Sharded { .. });
         if let Some(filter) = hiding::filter(table.relation).filter(|_| !table.is_target && !table.is_locked) {
             relations::filter_catalog(query, item, &filter, &mut edits)?;
             displaced[item] = true;

@@ -2,6 +2,7 @@
 
 use super::keep_label;
 use crate::analysis::{ItemId, Meaning, Query, Reference, Source, Table, Var};
+use crate::locality::pins::SHARD_FUNCTION;
 use crate::plan::{Part, Sql};
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tokens::Span;
@@ -145,13 +146,14 @@ pub fn detach_references(query: &Query, displaced: &[bool], edits: &mut Edits) -
         let Some(item) = reference.meaning.item() else { continue };
         let table = match query.items[item].source {
             Source::Table(table) if displaced[item] => table,
-            Source::Excluded(table) if matches!(table.placement, crate::analysis::Placement::Hash { .. }) => table,
+            Source::Excluded(table) if matches!(table.placement, crate::analysis::Placement::Sharded { .. }) => table,
             _ => continue,
         };
         drop_schema(query, reference, edits)?;
         let alias = identifier(query.items[item].alias);
         let value = match reference.meaning {
             Meaning::WholeRow(_) => format!("CAST(ROW({alias}.*) AS {})", table.relation.qualified_name()),
+            Meaning::System(..) if finds_shard(query, reference) => continue,
             Meaning::System(_, "tableoid") => format!("CAST('{}' AS pg_catalog.oid)", table.relation.id),
             Meaning::RowFunction(_) => {
                 return refuse("a function of a table's row cannot be written as a column here", "Write f(t) for t.f.");
@@ -171,6 +173,12 @@ pub fn detach_references(query: &Query, displaced: &[bool], edits: &mut Edits) -
         keep_label(query, node.location, edits);
     }
     Ok(())
+}
+
+/// Whether it is the planner's own `tableoid`, which must stay the shard's.
+fn finds_shard(query: &Query, reference: &Reference) -> bool {
+    let start = query.statement.tokens.at(reference.node.location);
+    start.checked_sub(4).is_some_and(|call| query.statement.slice(call..start - 1) == SHARD_FUNCTION)
 }
 
 pub fn detach_references_to(query: &Query, item: ItemId, edits: &mut Edits) -> Result<(), PlanError> {

@@ -4,15 +4,16 @@
 use super::Planner;
 use super::inputs::{Inputs, Origin};
 use super::insert::with_hash;
-use crate::analysis::{LevelId, Source, TOP, Test, Var, calls};
-use crate::locality::pins::{HASH_FUNCTION, has_star};
-use crate::locality::{hash_alike, is_membership};
+use crate::analysis::{LevelId, Sharded, Source, TOP, Test, Var, calls};
+use crate::locality::pins::has_star;
+use crate::locality::{hash_alike, is_membership, positions};
 use crate::plan::Delivery;
 use crate::syntax::tree::{self, child, nodes};
 use pg_query::NodeEnum;
 use pg_query::protobuf::{AExprKind, LimitOption, SubLinkType, a_const::Val};
 
-pub fn divide_one(planner: &Planner, key: Var, inputs: &mut Inputs) {
+pub fn divide_one(planner: &Planner, target: Sharded, inputs: &mut Inputs) {
+    let key = target.key;
     // Constants have already chosen the shards.
     if planner.flow.pin(key).is_some() {
         return;
@@ -21,8 +22,8 @@ pub fn divide_one(planner: &Planner, key: Var, inputs: &mut Inputs) {
         inputs.origins.iter().enumerate().map(|(index, &origin)| Some((index, key_column(planner, key, origin)?)));
     let Some((index, column)) = columns.find_map(|found| found) else { return };
     let input = &mut inputs.list[index];
-    let hash = format!("coalesce({HASH_FUNCTION}(c{}), 0)", column + 1);
-    input.source = with_hash(input.source.clone(), input.columns.len(), &hash.into());
+    let hash = positions::of(target.layout, format!("c{}", column + 1));
+    input.source = with_hash(input.source.clone(), input.columns.len(), &hash);
     input.delivery = Delivery::ByHash;
 }
 

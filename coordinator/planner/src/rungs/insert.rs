@@ -3,13 +3,14 @@
 use super::inputs::{Inputs, numbered, whole};
 use super::modify::refuse_key_change;
 use super::one_shard::{assigned_keys, keeps_hash};
+use super::stages::Stages;
 use super::{Planner, access, beside, deferring_refusal, pushdown, run};
 use crate::analysis::{Sharded, TOP};
 use crate::expand::defaults;
 use crate::expand::insert::{Insert, Row};
 use crate::locality::pins::{Pin, stored_hash};
 use crate::locality::{Driver, groups_by, keeps_apart};
-use crate::plan::{Access, Delivery, Fragment, Input, Part, Sql, Step, Target};
+use crate::plan::{Access, Delivery, Fragment, Input, KeyValue, Keys, Part, Sql, Step, Supplied, Target};
 use crate::syntax::splice::{Edits, sql};
 use crate::{PlanError, identifier, refuse};
 use pg_query::NodeEnum;
@@ -42,9 +43,14 @@ pub fn by_rows(planner: &Planner) -> Result<Option<Step>, PlanError> {
     if !is_alone || !keeps_key(planner, target) || rows.len() > 1 && has_volatile_tail(planner, &insert) {
         return Ok(None);
     }
-    let pins = rows.iter().map(|row| planner.pinner().stored(row.items[position].0, key));
-    let Some(pin) = pins.collect::<Option<Pin>>() else { return Ok(None) };
-    let keys = pin.keys(key);
+    let keys = if let Some(table) = target.appended() {
+        let open = KeyValue::Position(planner.supplies.parameter(Supplied::OpenShard { table, rows: rows.len() }));
+        Keys { values: vec![open; rows.len()], ..Pin::default().keys(key) }
+    } else {
+        let pins = rows.iter().map(|row| planner.pinner().stored(row.items[position].0, key));
+        let Some(pin) = pins.collect::<Option<Pin>>() else { return Ok(None) };
+        pin.keys_of(target)
+    };
     let otherwise = match keys.hashes {
         Some(_) => deferring_refusal(from_source(planner))?,
         // Every hash is known, so nothing else is worth planning for what may be many thousands of rows.
@@ -89,10 +95,21 @@ pub fn from_source(planner: &Planner) -> Result<Step, PlanError> {
     }
     let (text, kept) = source_text(planner, &insert)?;
     let columns = numbered(kept.len());
-    let hash =
-        stored_hash(format!("c{}", kept.partition_point(|&earlier| earlier < position) + 1), target.key_column());
+    let hash = match target.appended() {
+        Some(_) => "0".into(),
+        None => stored_hash(format!("c{}", kept.partition_point(|&earlier| earlier < position) + 1), target),
+    };
     let list = columns.join(", ");
     let source = with_hash(planner.subplan(&text)?, columns.len(), &hash);
+    let source = Input { delivery: Delivery::ByHash, ..whole(source, columns) };
+    let mut stages = Stages::new(planner);
+    let source = match target.appended() {
+        Some(table) => stages.appended(source, table).sql(),
+        None => {
+            inputs.list.push(source);
+            sql![Part::Input(inputs.list.len() - 1), " AS source"]
+        }
+    };
 
     let edits = &inputs.edits;
     let listed = query.statement.tokens.items(insert.column_list.start);
@@ -101,10 +118,9 @@ pub fn from_source(planner: &Planner) -> Result<Step, PlanError> {
         None => edits.render(listed[position].clone()),
     };
     let names = Sql::join(kept.iter().map(name), ", ");
-    let rows = sql!["SELECT ", &*list, " FROM ", Part::Input(inputs.list.len()), " AS source"];
+    let rows = sql!["SELECT ", &*list, " FROM ", source];
     let sql = sql![edits.render(insert.head.clone()), " (", names, ") ", rows, tail(planner, &insert, edits)];
-    inputs.list.push(Input { delivery: Delivery::ByHash, ..whole(source, columns) });
-    Ok(run(Target::Shards { colocation: target.colocation, keys: None }, sql, access(query), inputs.list))
+    Ok(stages.then(run(Target::all_shards(target.colocation), sql, access(query), inputs.list)))
 }
 
 /// The tail runs beside the inserted rows, without the statement's `WITH`.

@@ -236,7 +236,7 @@ fn in_turn(planner: &Planner, select: &SelectStmt, driver: &Driver, inputs: Inpu
     let list = sql![pieces.list.clone(), format!(", CAST({row} AS pg_catalog.text)")];
     let lock = sql![pieces.with.clone(), list, pieces.from.clone(), pieces.filter(Some(chosen))];
     let lock = resolve(sql![lock, pieces.order(pieces.first_sorted(), position), locking_text(select)]);
-    let shards = Target::Shards { colocation: driver.table.colocation, keys: None };
+    let shards = Target::all_shards(driver.table.colocation);
     let skips_locked = beside::skips_locked(planner, &driver.table);
     let locking = Locking {
         candidates: run(Target::AnyGroup, merge, Access::Read, vec![scanned]),

@@ -38,6 +38,7 @@ pub fn plan<'a>(planner: &Planner<'_, 'a>, node: &'a MergeStmt) -> Result<Step, 
     let acts_on_unmatched_targets = merge.has(MergeMatchKind::MergeWhenNotMatchedBySource);
     // A row that moves cannot match the same source row again if the match depends on its key.
     let is_keyed = !source_keys.is_empty() || planner.flow.pin(target.key).is_some() || !query.kept.is_empty();
+    let is_keyed = is_keyed || target.appended().is_some();
     let driver = match inserted.as_deref() {
         Some([]) if is_keyed || acts_on_unmatched_targets => Driver::of(query, &planner.flow, target, TOP),
         Some(keys @ [_, ..]) if !acts_on_unmatched_targets => merge.colocated_source(keys),
@@ -212,7 +213,7 @@ impl<'a> Merge<'_, '_, 'a> {
         let query = self.planner.query;
         let (source, needed) = self.source(layout)?;
         let position = needed.iter().take_while(|&&column| column != key.column).count();
-        let hash = compared_hash(&format!("c{}", position + 1), self.target.key_column());
+        let hash = compared_hash(&format!("c{}", position + 1), self.target);
         let source = with_hash(source, needed.len(), &hash);
         let columns = needed.iter().map(|&column| query.items[layout.item].columns[column].to_owned()).collect();
         let input = Input { delivery: Delivery::ByHash, ..inputs::whole(source, columns) };
@@ -222,7 +223,7 @@ impl<'a> Merge<'_, '_, 'a> {
         let head = edits.render_clauses(layout.with.end..layout.source.start);
         let rest = edits.render_clauses(layout.source.end..query.statement.span().end);
         let sql = sql![head, " ", Part::Input(0), " AS ", self.source_alias(layout), " ", rest];
-        let shards = Target::Shards { colocation: self.target.colocation, keys: None };
+        let shards = Target::all_shards(self.target.colocation);
         Ok(run(shards, sql, Access::TopLevelWrite, vec![input]))
     }
 

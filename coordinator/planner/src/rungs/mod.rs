@@ -148,7 +148,7 @@ impl<'q, 'a> Planner<'q, 'a> {
             Placement::Home => false,
             // Reference rows are written and locked at home.
             Placement::Reference => !is_changed,
-            Placement::Hash { .. } => true,
+            Placement::Sharded { .. } => true,
         };
         // A read can move to the home group for the sake of a user's function. A write to a shard cannot.
         let must_stay = query.effects.locks_rows || query.writes().next().is_some();

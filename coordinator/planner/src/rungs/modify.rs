@@ -35,7 +35,7 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
 pub fn in_place(planner: &Planner, driver: &Driver) -> Result<Step, PlanError> {
     let mut inputs = beside::inputs(planner, driver)?;
     if driver.table.table.is_target {
-        dividing::divide_one(planner, driver.table.key, &mut inputs);
+        dividing::divide_one(planner, driver.table, &mut inputs);
     }
     let sql = inputs.edits.render_all();
     Ok(beside::fragment(planner, driver, inputs, sql, access(planner.query)))

@@ -33,7 +33,7 @@ pub fn keys(planner: &Planner) -> Option<(ColocationId, Keys)> {
             pins.push(planner.flow.pin(sharded.key)?.clone());
         }
     }
-    Some((first.colocation, pins.into_iter().collect::<Pin>().without_repeats().keys(first.key_column())))
+    Some((first.colocation, pins.into_iter().collect::<Pin>().without_repeats().keys_of(first)))
 }
 
 #[derive(Clone, Copy)]
@@ -48,6 +48,9 @@ fn stored<'a>(query: &Query, node: &'a NodeEnum) -> Stored<'a> {
 
 /// What `SET` may change a table's key to. None if that is unknown.
 pub fn assigned_keys<'a>(query: &Query<'a>, write: &Write<'a>, target: Sharded) -> Option<Vec<Stored<'a>>> {
+    if target.appended().is_some() {
+        return Some(Vec::new());
+    }
     // The conflicting row of an upsert has the proposed row's key, because every unique index includes the key.
     let is_own =
         |var: Var| var.column == target.key.column && [Some(write.target), write.excluded].contains(&Some(var.item));
@@ -59,10 +62,12 @@ pub fn assigned_keys<'a>(query: &Query<'a>, write: &Write<'a>, target: Sharded) 
 
 /// The keys of the rows that a write inserts. None if they are unknown.
 pub fn inserted_keys<'a>(query: &Query<'a>, level: LevelId, target: Sharded<'a>) -> Option<Vec<Stored<'a>>> {
-    let key = target.key_column();
+    // An append table's rows go where there is room.
+    let key = target.appended().is_none().then(|| target.key_column());
     if let Some(NodeEnum::MergeStmt(merge)) = query.levels[level].node {
         let inserts = merge_clauses(merge).filter(|clause| clause.command_type() == CmdType::CmdInsert);
         let values = inserts.map(|clause| {
+            let key = key?;
             let columns = insert::columns(target.table, &clause.target_list, Some(clause.values.len()))?;
             let position = columns.iter().position(|column| column.is_some_and(|it| it.number == key.number))?;
             let is_aligned = !crate::locality::pins::has_star(&clause.values);
@@ -71,7 +76,7 @@ pub fn inserted_keys<'a>(query: &Query<'a>, level: LevelId, target: Sharded<'a>)
         return values.collect();
     }
     let Some(insert) = Insert::of(query, level) else { return Some(Vec::new()) };
-    let position = insert.position(key)?;
+    let position = insert.position(key?)?;
     if let Some(rows) = insert.rows(query) {
         return Some(rows.iter().map(|row| Stored::Expression(row.items[position].0)).collect());
     }

@@ -83,7 +83,7 @@ impl Rewrite<'_, '_, '_> {
     }
 
     fn shards(&self) -> Target {
-        Target::Shards { colocation: self.target.colocation, keys: None }
+        Target::all_shards(self.target.colocation)
     }
 
     fn assignment(&self, column: &Column) -> Option<Option<&NodeEnum>> {
@@ -180,7 +180,7 @@ impl Rewrite<'_, '_, '_> {
 
     fn new_hash(&self) -> Sql {
         let key = self.target.key_column();
-        stored_hash(value_column(self.columns.iter().take_while(|it| it.number != key.number).count()), key)
+        stored_hash(value_column(self.columns.iter().take_while(|it| it.number != key.number).count()), self.target)
     }
 
     /// The rows whose old and new shards compare in this way.

@@ -2,7 +2,7 @@
 
 use super::{Planner, inputs, run};
 use crate::analysis::KEPT_FUNCTION;
-use crate::plan::{Access, Input, Locking, Part, Sql, Stage, StageWork, Step, Target};
+use crate::plan::{Access, Appended, Delivery, Input, Locking, Part, Sql, Stage, StageWork, Step, Target};
 use crate::rewrite::Supplies;
 use crate::syntax::splice::sql;
 use std::sync::Arc;
@@ -34,7 +34,16 @@ impl<'q> Stages<'q> {
     }
 
     fn add(&mut self, work: StageWork, is_counted: bool) -> Kept {
-        let stage = Stage { number: self.supplies.next_stage(), work, is_counted };
+        self.push(Stage { number: self.supplies.next_stage(), work, is_counted, appends_to: None })
+    }
+
+    /// Reads rows for an append table. A fragment sees on each shard those that were given to it.
+    pub fn appended(&mut self, rows: Input, table: Appended) -> Kept {
+        let (number, work) = (self.supplies.next_stage(), StageWork::Read(rows));
+        self.push(Stage { number, work, is_counted: false, appends_to: Some(table) })
+    }
+
+    fn push(&mut self, stage: Stage) -> Kept {
         let kept = Kept { number: stage.number, width: stage.rows().map_or(0, |rows| rows.columns.len()) };
         self.list.push(Arc::new(stage));
         kept
@@ -146,7 +155,8 @@ fn connect_fragment(texts: &mut [&mut Sql], inputs: &mut Vec<Input>, known: &mut
         let is_it = |input: &Input| matches!(&input.source, Step::Kept(other) if other.number == stage.number);
         *part = Part::Input(inputs.iter().position(is_it).unwrap_or_else(|| {
             let columns = stage.rows().map(|rows| rows.columns.clone()).unwrap_or_default();
-            inputs.push(inputs::whole(Step::Kept(stage.clone()), columns));
+            let delivery = if stage.appends_to.is_some() { Delivery::ByHash } else { Delivery::Whole };
+            inputs.push(Input { delivery, ..inputs::whole(Step::Kept(stage.clone()), columns) });
             inputs.len() - 1
         }));
     };

@@ -97,7 +97,7 @@ fn shard_counts(catalog: &Catalog) -> HashMap<GroupId, u64> {
     let mut counts = HashMap::new();
     for database in catalog.databases.values() {
         let colocations = database.tables.values().filter_map(|distribution| match distribution {
-            Distribution::Hash { colocation, .. } => database.colocations.get(colocation),
+            Distribution::Sharded { colocation, .. } => database.colocations.get(colocation),
             Distribution::Reference => None,
         });
         for shard in colocations.flat_map(|colocation| &colocation.shards) {

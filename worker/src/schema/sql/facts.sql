@@ -126,7 +126,7 @@ BEGIN
                 OR b.typelem = 'varchar'::regtype OR (SELECT typtype = 'e' FROM pg_type WHERE oid = b.typelem) IS TRUE,
             'has_hash', hashable OR b.typtype = 'e' OR b.oid = 'cidr'::regtype
                 OR EXISTS (SELECT FROM pg_opclass WHERE opcintype = b.oid AND opcdefault AND opcmethod = 405 AND b.oid < 16384),
-            'hashable', hashable, 'collation', a.attcollation::int8,
+            'hashable', hashable, 'collation', a.attcollation::int8, 'ordering', howdah.ordering(a, b),
             'default', CASE
                 WHEN a.attgenerated <> '' THEN NULL
                 WHEN a.attidentity <> '' THEN (

@@ -7,7 +7,8 @@ use crate::expand::insert::Insert;
 use crate::facts::{Column, GlobalIndex, Relation};
 use crate::indexed::Upsert;
 use crate::locality::pins::stored_hash;
-use crate::plan::{Sql, Step};
+use crate::plan::{Part, Sql, Step, Supplied};
+use crate::rewrite::Supplies;
 use crate::rungs::insert::{has_volatile_tail, source_text, tail, tail_levels, with_projection};
 use crate::rungs::{Planner, stages};
 use crate::syntax::splice::sql;
@@ -43,7 +44,7 @@ pub fn plan(planner: &Planner) -> Result<Option<Upsert>, PlanError> {
     };
     let proposal = Proposal::new(target, &arbiters, given)?;
     let names: Vec<_> = proposal.columns.iter().map(|column| identifier(&column.name)).collect();
-    let mut source = with_projection(planner.subplan(&text)?, &|rows| proposal.describe(rows));
+    let mut source = with_projection(planner.subplan(&text)?, &|rows| proposal.describe(rows, planner.supplies));
     stages::connect(&mut source, &mut Vec::new());
     let into = sql![planner.on_shards.render(insert.head.clone()), " (", names.join(", "), ")"];
     let tail = tail(planner, &insert, &planner.on_shards);
@@ -161,15 +162,20 @@ impl<'p, 'a> Proposal<'p, 'a> {
     }
 
     /// The columns of [`Upsert::source`]. `OFFSET 0` has each value evaluated once.
-    fn describe(&self, rows: Sql) -> Sql {
+    fn describe(&self, rows: Sql, supplies: &Supplies) -> Sql {
         let given: Vec<_> = (0..self.given).map(|position| format!("c{position}")).collect();
         let typed = self.columns.iter().enumerate().map(|(position, column)| {
             let value = given.get(position).map_or(defaults::text(column), String::as_str);
             format!("CAST({value} AS {}) AS c{position}", column.plain_type)
         });
         let literals = (0..self.columns.len()).map(|at| format!("pg_catalog.quote_nullable(howdah.exact_text(c{at}))"));
-        let key = self.target.key_column();
-        let hash = stored_hash(self.value(key.number).map(|(name, _)| name).unwrap_or_default(), key);
+        let hash = match self.target.appended() {
+            Some(table) => Part::Parameter(supplies.parameter(Supplied::OpenShard { table, rows: 1 })).into(),
+            None => {
+                let key = self.value(self.target.key_column().number);
+                stored_hash(key.map(|(name, _)| name).unwrap_or_default(), self.target)
+            }
+        };
         let entries = self.arbiters.iter().map(|index| self.entry(index));
         sql![
             "SELECT pg_catalog.array_to_string(ARRAY[",

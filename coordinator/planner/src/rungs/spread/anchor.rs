@@ -80,7 +80,7 @@ fn regrouped_columns(query: &Query) -> Vec<Var> {
 
 /// Whether rows that are sent by the hash of a column arrive at the shards that have the equal keys.
 pub fn can_receive(query: &Query, table: Sharded, by: Var) -> bool {
-    query.hashed_column(by).is_some_and(|it| family(it.base_type) == family(table.key_column().base_type))
+    table.is_hashed() && query.hashed_column(by).is_some_and(|it| family(it.base_type) == family(table.key_column().base_type))
 }
 
 /// Whether an item can be read by itself, and its rows sent anywhere.

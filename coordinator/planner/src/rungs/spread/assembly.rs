@@ -95,7 +95,7 @@ fn attach(query: &Query, placement: &Placement, step: &mut Step) -> Option<()> {
         if !anchor.on_shards {
             fragment.target = Target::Buckets;
         } else if placement.moves.iter().any(|moved| moved.divided_by.is_some()) || anchor.columns.len() > 1 {
-            fragment.target = Target::Shards { colocation: anchor.driver.table.colocation, keys: None };
+            fragment.target = Target::all_shards(anchor.driver.table.colocation);
         }
         fragment.sql = once_per_group(std::mem::take(&mut fragment.sql), !anchor.on_shards);
     }

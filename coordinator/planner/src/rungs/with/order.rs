@@ -40,7 +40,7 @@ impl<'a> Change<'a> {
     }
 
     fn is_sharded(&self) -> bool {
-        matches!(self.table.placement, Placement::Hash { .. })
+        matches!(self.table.placement, Placement::Sharded { .. })
     }
 
     /// Whether foreign keys that point to its rows are checked or act.
@@ -52,7 +52,8 @@ impl<'a> Change<'a> {
     /// Whether it may change what another table shows. Views, triggers and partitions tie undistributed tables together.
     fn may_change(&self, other: Table) -> bool {
         let (own, id) = (self.table.relation, other.relation.id);
-        let is_whole = !matches!(other.placement, Placement::Hash { .. }) && !crate::hiding::is_catalog(other.relation);
+        let is_whole =
+            !matches!(other.placement, Placement::Sharded { .. }) && !crate::hiding::is_catalog(other.relation);
         own.id == id || self.affects_dependents() && own.dependents.contains(&id) || !self.is_sharded() && is_whole
     }
 
