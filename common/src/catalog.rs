@@ -3,8 +3,9 @@
 //! It says where rows live and nothing more. Names, columns and types stay in PostgreSQL's own catalogs.
 
 use crate::ids::{ColocationId, DatabaseId, GroupId, NamespaceId, SchemaVersion, ShardId, TableId};
-use crate::statistics::TableStatistics;
 use crate::layout::Layout;
+use crate::seal::Seal;
+use crate::statistics::TableStatistics;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -49,6 +50,7 @@ pub struct Database {
     pub tables: BTreeMap<TableId, Distribution>,
     /// Of those of `tables` that have been measured. They change without a new schema version.
     pub statistics: BTreeMap<TableId, Arc<TableStatistics>>,
+    pub seals: BTreeMap<TableId, Arc<BTreeMap<ShardId, Seal>>>,
     pub colocations: BTreeMap<ColocationId, Arc<Colocation>>,
 }
 
@@ -135,6 +137,7 @@ impl Catalog {
             Change::Forget { database, table } => {
                 self.database_mut(database).tables.remove(&table);
                 self.database_mut(database).statistics.remove(&table);
+                self.database_mut(database).seals.remove(&table);
             }
             Change::OpenShard { database, colocation, shard } => {
                 if let Some(colocation) = self.database_mut(database).colocations.get_mut(&colocation) {

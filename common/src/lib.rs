@@ -12,6 +12,7 @@ pub mod port;
 pub mod prepared_name;
 pub mod process;
 pub mod quote;
+pub mod seal;
 pub mod statistics;
 pub mod telemetry;
 pub mod tls;

@@ -6,6 +6,7 @@ use crate::link::Links;
 use crate::registry::{self, Registry};
 use crate::session::PlanCache;
 use futures::future::join_all;
+use hashlink::LruCache;
 use howdah_catalog::CatalogNode;
 use howdah_common::catalog::Catalog;
 use howdah_common::error::{SqlError, SqlResult};
@@ -26,6 +27,8 @@ use tonic::{Response, Status};
 /// For a call that another daemon answers without waiting for anything.
 const PROMPT_ANSWER: Duration = Duration::from_secs(2);
 
+const KEPT_BROKEN_SEALS: usize = 65_536;
+
 pub struct Coordinator {
     pub id: CoordinatorId,
     pub identity: NodeIdentity,
@@ -37,6 +40,8 @@ pub struct Coordinator {
     pub plans: PlanCache,
     pub scopes: Scopes,
     pub offers: Offers,
+    /// The versions of seals that were found broken, which the catalog may still have.
+    pub broken_seals: Mutex<LruCache<i64, ()>>,
     peers: BTreeMap<CoordinatorId, SessionsClient<Channel>>,
     last_started: AtomicU64,
 }
@@ -73,6 +78,7 @@ impl Coordinator {
             identity,
             catalog,
             settled_here: Mutex::default(),
+            broken_seals: Mutex::new(LruCache::new(KEPT_BROKEN_SEALS)),
             registry,
             plans: PlanCache::default(),
             scopes: Scopes::default(),

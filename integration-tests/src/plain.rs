@@ -11,7 +11,8 @@ use tempfile::TempDir;
 const STAND_INS: &str = "
     CREATE FUNCTION pg_catalog.create_distributed_table(
         table_name regclass, distribution_column text, distribution_type text DEFAULT 'hash',
-        colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL
+        colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL,
+        split_points anycompatiblearray DEFAULT NULL::text[]
     ) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
     CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
     CREATE FUNCTION pg_catalog.create_global_index(table_name regclass, columns text, index_name name DEFAULT NULL)

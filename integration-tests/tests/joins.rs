@@ -24,7 +24,7 @@ async fn choose(both: &mut Comparison, strategy: &str) {
 }
 
 /// A line must succeed unless it says that it fails.
-async fn compare_lines(both: &mut Comparison, strategy: &str, lines: impl Iterator<Item = &str>) {
+pub async fn compare_lines(both: &mut Comparison, strategy: &str, lines: impl Iterator<Item = &str>) {
     choose(both, strategy).await;
     let mut differences = Vec::new();
     for sql in lines.filter(|line| !line.starts_with("--")) {

@@ -1,5 +1,6 @@
 //! All tests over real processes. They are one binary, because each binary takes long to link.
 
+mod aggregates;
 mod coordinators;
 mod copy;
 mod crash;
@@ -11,6 +12,7 @@ mod flights;
 mod generated;
 mod global_index;
 mod joins;
+mod layouts;
 mod locks;
 mod login;
 mod merge;
@@ -19,6 +21,7 @@ mod schema;
 mod sdk;
 mod sessions;
 mod simulation;
+mod skipping;
 mod spatial;
 mod statistics;
 mod supervisor;

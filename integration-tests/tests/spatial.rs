@@ -28,7 +28,8 @@ async fn spatial_queries_use_the_index_and_the_cores() {
     both.execute(concat!("SET citus.shard_count = 8;", include_str!("../workloads/spatial/schema.sql"))).await;
     both.execute(include_str!("../workloads/spatial/distribute.sql")).await;
     let load = include_str!("../workloads/spatial/load.sql");
-    both.execute(&load.replace("1, 4000)", &format!("1, {ZONES})")).replace("1, 400000)", &format!("1, {SITES})"))).await;
+    both.execute(&load.replace("1, 4000)", &format!("1, {ZONES})")).replace("1, 400000)", &format!("1, {SITES})")))
+        .await;
 
     for sql in JOINS {
         let (plan, moved) = run(&mut both, sql).await;
@@ -38,7 +39,9 @@ async fn spatial_queries_use_the_index_and_the_cores() {
     assert!(plan.contains("sites_geom_idx") && moved <= 8 * 10, "{plan}");
 
     const PARALLEL: &str = "Workers Planned";
-    for sql in [include_str!("../workloads/spatial/target_list.query"), include_str!("../workloads/spatial/filter.query")] {
+    for sql in
+        [include_str!("../workloads/spatial/target_list.query"), include_str!("../workloads/spatial/filter.query")]
+    {
         let (plan, _) = run(&mut both, sql).await;
         assert!(plan.contains(PARALLEL), "{sql}\n{plan}");
     }

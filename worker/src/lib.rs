@@ -6,6 +6,7 @@ mod config;
 mod exchange;
 pub mod postgres;
 pub mod schema;
+mod sealing;
 mod service;
 mod tasks;
 
@@ -91,6 +92,7 @@ async fn serve(config: &Config, identity: NodeIdentity, supervisor: &Supervisor)
     tracing::info!(name = config.name, address = %config.listen, "listening");
     // Recovery asks other workers for outcomes while they ask this one, so it runs beside the server.
     tokio::spawn(commit::recover_and_sweep(worker.clone()));
+    tokio::spawn(sealing::run(worker.clone()));
     let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
     Ok(identity.server()?.add_service(service::new(worker)).serve_with_incoming(incoming).await?)
 }

@@ -5,8 +5,8 @@ use futures::StreamExt;
 use futures::stream::Map;
 use howdah_proto::tasks::worker_server::{self, WorkerServer};
 use howdah_proto::tasks::{
-    self as proto, Batch, DatabaseActivity, Databases, Empty, Event, Health, MeasureRequest, Measurements, Name,
-    PreparedName, PreparedNames, Resolution, RoleReply, Wait, Waits,
+    self as proto, Batch, Databases, Empty, Event, Health, MeasureRequest, Measurements, Name, PreparedName,
+    PreparedNames, Resolution, RoleReply, SealsRequest, Wait, Waits,
 };
 use std::sync::Arc;
 use tokio_postgres::Row;
@@ -29,6 +29,18 @@ impl Service {
     async fn query(&self, sql: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Row>, Status> {
         let client = self.0.admin.connect_anywhere().await.map_err(unavailable)?;
         client.query_typed(sql, parameters).await.map_err(unavailable)
+    }
+
+    async fn report(
+        &self,
+        database: &str,
+        sql: &str,
+        parameters: &[&(dyn ToSql + Sync)],
+    ) -> Result<Response<Measurements>, Status> {
+        // An idle connection would stop the database being dropped.
+        let client = self.0.admin.connect(database).await.map_err(unavailable)?.once();
+        let json = client.query_one(sql, parameters).await.and_then(|row| row.try_get(0)).map_err(unavailable)?;
+        Ok(Response::new(Measurements { json }))
     }
 }
 
@@ -77,23 +89,20 @@ impl worker_server::Worker for Service {
     }
 
     async fn list_databases(&self, _: Request<Empty>) -> Result<Response<Databases>, Status> {
-        let query = "SELECT oid, datname::text, pg_stat_get_db_tuples_inserted(oid) \
-            + pg_stat_get_db_tuples_updated(oid) + pg_stat_get_db_tuples_deleted(oid) FROM pg_database WHERE datallowconn";
-        let activity =
-            |row: &Row| DatabaseActivity { id: row.get(0), name: row.get(1), writes: row.get::<_, i64>(2) as u64 };
-        Ok(Response::new(Databases { databases: self.query(query, &[]).await?.iter().map(activity).collect() }))
+        Ok(Response::new(Databases { databases: self.0.admin.list_databases().await.map_err(unavailable)? }))
     }
 
     async fn measure(&self, request: Request<MeasureRequest>) -> Result<Response<Measurements>, Status> {
         let MeasureRequest { database, tables } = request.into_inner();
-        // An idle connection would stop the database being dropped.
-        let client = self.0.admin.connect(&database).await.map_err(unavailable)?.once();
         let measure = "SELECT howdah.measure(cluster_key, $1, true) FROM howdah.installation";
-        let row = match tables.is_empty() {
-            true => client.query_one("SELECT howdah.survey()", &[]).await,
-            false => client.query_one(measure, &[&tables]).await,
-        };
-        Ok(Response::new(Measurements { json: row.and_then(|row| row.try_get(0)).map_err(unavailable)? }))
+        match tables.is_empty() {
+            true => self.report(&database, "SELECT howdah.survey()", &[]).await,
+            false => self.report(&database, measure, &[&tables]).await,
+        }
+    }
+
+    async fn list_seals(&self, request: Request<SealsRequest>) -> Result<Response<Measurements>, Status> {
+        self.report(&request.get_ref().database, "SELECT howdah.list_seals($1)", &[&request.get_ref().known]).await
     }
 
     async fn get_role(&self, request: Request<Name>) -> Result<Response<RoleReply>, Status> {

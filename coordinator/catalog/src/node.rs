@@ -8,8 +8,9 @@ use anyhow::{Context, ensure};
 use howdah_common::catalog::{Catalog, Change, PendingChange};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, CoordinatorId, DatabaseId, SchemaVersion, ShardId, TableId};
-use howdah_common::statistics::TableStatistics;
 use howdah_common::layout::Layout;
+use howdah_common::seal::Seal;
+use howdah_common::statistics::TableStatistics;
 use howdah_common::tls::NodeIdentity;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{ReadPolicy, SnapshotPolicy};
@@ -133,6 +134,15 @@ impl CatalogNode {
         tables: Vec<(TableId, TableStatistics)>,
     ) -> SqlResult<()> {
         self.write(Command::RecordStatistics { database, tables }).await??;
+        Ok(())
+    }
+
+    pub async fn record_seals(
+        &self,
+        database: DatabaseId,
+        seals: Vec<(TableId, ShardId, Option<Seal>)>,
+    ) -> SqlResult<()> {
+        self.write(Command::RecordSeals { database, seals }).await??;
         Ok(())
     }
 

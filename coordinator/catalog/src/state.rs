@@ -3,8 +3,9 @@
 use howdah_common::catalog::{Catalog, Change, Colocation, Group, PendingChange, Secret, Shard};
 use howdah_common::error::{SqlError, SqlState};
 use howdah_common::ids::{ColocationId, DatabaseId, GroupId, SchemaVersion, ShardId, TableId};
-use howdah_common::statistics::TableStatistics;
 use howdah_common::layout::Layout;
+use howdah_common::seal::Seal;
+use howdah_common::statistics::TableStatistics;
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -37,6 +38,8 @@ pub enum Command {
     ReserveShard,
     /// Replaces the statistics of those of these tables that are still distributed.
     RecordStatistics { database: DatabaseId, tables: Vec<(TableId, TableStatistics)> },
+    /// Replaces or removes the seals of these shards.
+    RecordSeals { database: DatabaseId, seals: Vec<(TableId, ShardId, Option<Seal>)> },
     /// Records a schema change as pending, unless another one is.
     Propose { prepared_name: String, changes: Vec<Change> },
     /// Ends the pending change if it leads to `version`.
@@ -109,6 +112,7 @@ impl State {
                 Applied::Colocated(self.colocate(database, key_family, layout, shard_count, is_default)?)
             }
             Command::RecordStatistics { database, tables } => self.record_statistics(database, tables),
+            Command::RecordSeals { database, seals } => self.record_seals(database, seals),
             Command::ReserveShard => Applied::Reserved(self.reserve_shards(1)?),
             Command::Propose { prepared_name, changes } => Applied::Proposed(self.propose(prepared_name, changes)?),
             Command::Settle { version, committed } => {
@@ -193,6 +197,19 @@ impl State {
         for (table, statistics) in tables {
             if self.catalog.database(database).tables.contains_key(&table) {
                 self.catalog_mut().database_mut(database).statistics.insert(table, Arc::new(statistics));
+            }
+        }
+        Applied::RecordedStatistics
+    }
+
+    fn record_seals(&mut self, database: DatabaseId, seals: Vec<(TableId, ShardId, Option<Seal>)>) -> Applied {
+        for (table, shard, seal) in seals {
+            if self.catalog.database(database).tables.contains_key(&table) {
+                let known = Arc::make_mut(self.catalog_mut().database_mut(database).seals.entry(table).or_default());
+                match seal {
+                    Some(seal) => known.insert(shard, seal),
+                    None => known.remove(&shard),
+                };
             }
         }
         Applied::RecordedStatistics

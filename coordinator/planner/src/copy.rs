@@ -21,7 +21,7 @@ pub enum CopyPlan {
     /// Out of a distributed table, whose rows this `SELECT` gives.
     Out { query: String },
     /// Into a distributed table.
-    In(CopyIn),
+    In(Box<CopyIn>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -105,7 +105,7 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
     };
     let layout = context.database.colocations.get(&colocation).map_or(&Layout::Hash, |it| &it.layout);
     let appended = Appended { id: table.id, namespace: table.namespace, colocation };
-    Ok(CopyPlan::In(CopyIn {
+    Ok(CopyPlan::In(Box::new(CopyIn {
         appended: matches!(layout, Layout::Append { .. }).then_some(appended),
         table: table.id,
         schema: table.schema.clone(),
@@ -126,7 +126,7 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
         references_itself: table.references_itself,
         opaque: table.write_code.opaque,
         has_global_index: !table.global_indexes().is_empty(),
-    }))
+    })))
 }
 
 /// Parse does not analyse `COPY`, so its column list is checked here.

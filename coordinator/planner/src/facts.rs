@@ -96,6 +96,8 @@ pub(crate) struct Relation {
     pub may_insert: bool,
     /// The caller may select every column, and so the system columns too.
     pub may_select: bool,
+    /// Row-level security is on.
+    pub has_policies: bool,
     /// What reading it runs: policies, or the calls in a view.
     pub read_code: Code,
     /// What writing it runs besides: triggers, checks, defaults and index expressions, and those of its cascades.

@@ -48,8 +48,6 @@ pub struct Effects {
     pub locks_rows: bool,
     /// The reference tables that it names as a target. Only the home group's copies are written by `step`.
     pub reference_targets: Vec<TableId>,
-    /// The distributed tables that it names as a target, and those that foreign keys can lead it to change.
-    pub written_tables: Vec<TableId>,
     /// It may change the entries of a global index, which the coordinator must then apply.
     pub changes_indexes: bool,
     /// It may change settings, by `set_config` or through a function whose source does.

@@ -67,6 +67,25 @@ impl Lane {
 
 impl<'a> Lanes<'a> {
     pub fn new(plan: &CopyIn, options: &Options, encoding: &str, shards: &[Shard], layout: Layout<'a>) -> Self {
+        let filled: Vec<_> = plan.defaults.iter().map(|default| default.column.as_str()).collect();
+        let mut lanes = Lanes {
+            layout,
+            queues: Vec::new(),
+            lanes: Vec::new(),
+            clauses: [options.batch_clauses(&filled, encoding), options.batch_clauses(&[], encoding)],
+            header: b"",
+            holds_everything: plan.references_itself,
+            is_opaque: plan.opaque,
+            uses_savepoints: !options.freezes(),
+            loaded: 0,
+            failure: None,
+        };
+        lanes.aim_at(plan, shards);
+        lanes
+    }
+
+    /// No row may be waiting.
+    pub fn aim_at(&mut self, plan: &CopyIn, shards: &[Shard]) {
         let (mut queues, mut lanes) = (Vec::new(), Vec::<Lane>::new());
         for shard in shards.iter().chain(shards.first()) {
             let group = shard.group;
@@ -84,19 +103,7 @@ impl<'a> Lanes<'a> {
             lanes[lane].queues.push(queues.len());
             queues.push(Queue { table: shard_name(plan, shard), lane, data: BytesMut::new(), lines: Vec::new() });
         }
-        let filled: Vec<_> = plan.defaults.iter().map(|default| default.column.as_str()).collect();
-        Lanes {
-            layout,
-            queues,
-            lanes,
-            clauses: [options.batch_clauses(&filled, encoding), options.batch_clauses(&[], encoding)],
-            header: b"",
-            holds_everything: plan.references_itself,
-            is_opaque: plan.opaque,
-            uses_savepoints: !options.freezes(),
-            loaded: 0,
-            failure: None,
-        }
+        (self.queues, self.lanes) = (queues, lanes);
     }
 
     /// What each batch starts with from now on.
@@ -177,7 +184,7 @@ impl<'a> Lanes<'a> {
     }
 
     /// Sends what is left. Returns the number of rows loaded, or the error that one PostgreSQL would have met first.
-    pub async fn finish(mut self, executor: &mut Executor) -> SqlResult<u64> {
+    pub async fn finish(&mut self, executor: &mut Executor) -> SqlResult<u64> {
         while !self.is_interrupted() {
             self.feed(executor, false).await?;
             if self.busy_groups().next().is_none() {
@@ -185,7 +192,7 @@ impl<'a> Lanes<'a> {
             }
             self.await_one(executor).await?;
         }
-        if let Some(failure) = self.failure {
+        if let Some(failure) = self.failure.take() {
             return Err(failure.error);
         }
         let saved = self.lanes.iter().filter(|lane| lane.has_savepoint);

@@ -14,7 +14,7 @@ mod split;
 #[cfg(test)]
 mod tests;
 
-use crate::executor::{Call, Executor, Origin};
+use crate::executor::{Call, Executor, Filling, Origin};
 use batch::Layout;
 use bytes::{Buf, Bytes, BytesMut};
 pub use format::BINARY_HEADER;
@@ -44,7 +44,7 @@ pub async fn load(executor: &mut Executor, statement: &Statement, plan: &CopyIn)
     let options = Options::read(statement, plan)?;
     let colocation = executor.catalog().database(executor.database()).colocations.get(&plan.colocation).cloned();
     let colocation = colocation.ok_or_else(|| unexpected("the table's shards are not in the catalog"))?;
-    let first = &colocation.shards[0];
+    let first = if plan.appended.is_some() { colocation.open_shard() } else { &colocation.shards[0] };
     let first_name = shard_name(plan, first);
 
     let empty = Bytes::from_static(if options.is_binary() { BINARY_HEADER } else { b"" });
@@ -67,9 +67,14 @@ pub async fn load(executor: &mut Executor, statement: &Statement, plan: &CopyIn)
 
     let layout =
         Layout { table: &plan.name, format: &format, columns: plan.columns.len(), filled: plan.defaults.len() };
-    let mut lanes = Lanes::new(plan, &options, &encodings.file, &colocation.shards, layout);
+    let filling = match plan.appended {
+        Some(table) => Some(executor.start_filling(table).await?),
+        None => None,
+    };
+    let shards = filling.as_ref().map_or(&colocation.shards[..], |filling| std::slice::from_ref(&filling.shard));
+    let mut lanes = Lanes::new(plan, &options, &encodings.file, shards, layout);
     let router = Router::new(plan, &options, &encodings, &colocation, layout);
-    if let Err(error) = stream(executor, input, splitter, &router, &mut lanes).await {
+    if let Err(error) = stream(executor, input, splitter, &router, &mut lanes, filling).await {
         lanes.abandon(error);
     }
     let loaded = lanes.finish(executor).await;
@@ -86,6 +91,7 @@ async fn stream(
     mut splitter: Splitter<'_>,
     router: &Router<'_>,
     lanes: &mut Lanes<'_>,
+    mut filling: Option<Filling>,
 ) -> SqlResult<()> {
     while !lanes.is_doomed() {
         input.fill(executor).await?;
@@ -103,7 +109,10 @@ async fn stream(
             }
         };
         lanes.set_header(splitter.batch_header());
-        router.route(executor, &rows, lanes).await?;
+        match &mut filling {
+            Some(filling) => append(executor, &rows, router, lanes, filling).await?,
+            None => router.route(executor, &rows, lanes).await?,
+        }
         match last {
             Piece::Malformed { length } => lanes.add_malformed(&bytes[start..start + length], splitter.line())?,
             Piece::End => return if lanes.is_doomed() { Ok(()) } else { input.discard_rest(executor).await },
@@ -112,6 +121,27 @@ async fn stream(
         input.bytes.advance(start);
     }
     Ok(())
+}
+
+/// Routes rows to an append table's open shard, and to the next ones as they fill.
+async fn append(
+    executor: &mut Executor,
+    mut rows: &[Row<'_>],
+    router: &Router<'_>,
+    lanes: &mut Lanes<'_>,
+    filling: &mut Filling,
+) -> SqlResult<()> {
+    loop {
+        let fitting;
+        (fitting, rows) = rows.split_at(rows.iter().take_while(|row| filling.take(row.bytes.len())).count());
+        router.route(executor, fitting, lanes).await?;
+        if rows.is_empty() || lanes.is_doomed() {
+            return Ok(());
+        }
+        lanes.finish(executor).await?;
+        executor.move_on(filling).await?;
+        lanes.aim_at(router.plan, &[filling.shard]);
+    }
 }
 
 /// The part of the client's file that has arrived and is not yet routed.

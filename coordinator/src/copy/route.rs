@@ -32,7 +32,7 @@ type Defaults = Vec<Option<Vec<u8>>>;
 
 pub struct Router<'a> {
     pub layout: Layout<'a>,
-    plan: &'a CopyIn,
+    pub plan: &'a CopyIn,
     encodings: &'a Encodings,
     colocation: &'a Colocation,
     key: Column,
@@ -67,7 +67,7 @@ impl<'a> Router<'a> {
 
         let (mut hashes, mut hard_keys) = (Vec::with_capacity(rows.len()), Vec::new());
         for (index, row) in rows.iter().enumerate() {
-            let key = self.key_of(row, defaults.get(index))?;
+            let key = if self.plan.appended.is_some() { None } else { self.key_of(row, defaults.get(index))? };
             let hash = key.as_deref().map_or(Some(0), |key| self.hash_here(key));
             hard_keys.extend(key.filter(|_| hash.is_none()));
             hashes.push(hash);

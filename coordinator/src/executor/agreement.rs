@@ -95,14 +95,18 @@ impl Executor {
         }
     }
 
-    /// Reads what has come of a member's output up to its proposal, or its first row if both came together.
     fn await_proposal(&mut self, member: &mut Member) -> SqlResult<()> {
+        self.read_front(member, |member| member.proposal.is_some())
+    }
+
+    /// Reads what has come of a member's output until it `has_enough`, and no further than its first row.
+    pub(super) fn read_front(&mut self, member: &mut Member, has_enough: fn(&Member) -> bool) -> SqlResult<()> {
         while member.state == State::Running {
             let is_result = |tag| matches!(tag, backend::DATA_ROW | backend::ROW_DESCRIPTION);
             match member.output.first() {
                 Some(&tag) if is_result(tag) => break,
                 Some(_) => drop(self.read_output(member, 0)?),
-                None if member.proposal.is_some() => break,
+                None if has_enough(member) => break,
                 None => match member.end.take() {
                     Some(end) => self.conclude(member, end)?,
                     None => {

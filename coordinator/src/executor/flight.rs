@@ -14,6 +14,8 @@ use howdah_proto::tasks::{Cut, Stamp, Task};
 
 /// The code of the notice by which the home group reports a change to temporary objects.
 const TEMPORARY_OBJECTS: &str = "HD001";
+/// That of the one by which `howdah.check_seals` lists those that do not hold.
+const BROKEN_SEALS: &str = "HD005";
 
 /// Tasks that run side by side. After an error some may still run, until [`Executor::quiesce`].
 pub struct Flight {
@@ -50,6 +52,9 @@ pub struct Member {
     pub credit: u64,
     /// The size of the rows that it sent straight to other workers.
     pub diverted_bytes: u64,
+    /// Its group has yet to say whether the seals hold that it relies on.
+    pub awaits_verdict: bool,
+    pub broken_seals: Vec<i64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -120,6 +125,8 @@ impl Member {
             is_suspended: false,
             credit: 0,
             diverted_bytes: 0,
+            awaits_verdict: false,
+            broken_seals: Vec::new(),
         }
     }
 
@@ -232,6 +239,13 @@ impl Executor {
             }
             backend::NOTICE => match Diagnostic::parse(body) {
                 notice if notice.code() == TEMPORARY_OBJECTS => self.note_temporary_objects(),
+                notice if notice.code() == BROKEN_SEALS => {
+                    member.broken_seals = notice.message().split(',').filter_map(|it| it.parse().ok()).collect();
+                    // A task that was sent again has nobody waiting to run it on more shards.
+                    if !std::mem::take(&mut member.awaits_verdict) && !member.broken_seals.is_empty() {
+                        return Err(faults::overtaken());
+                    }
+                }
                 notice if member.origin.shows_notice(member.group, &notice) => {
                     faults::without_internals(notice, member.origin).encode(backend::NOTICE, &mut self.client.unsent);
                 }

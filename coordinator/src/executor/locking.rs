@@ -3,7 +3,7 @@
 //! Candidates are read without locks. Never more of them are then locked than are still missing, so every lock that
 //! succeeds is on a row of the result.
 
-use super::route::{Place, Placed};
+use super::route::Placed;
 use super::spool::Spool;
 use super::{Execution, Executor, Formats, Piece, Routed, Usage};
 use howdah_common::catalog::{Colocation, Shard};
@@ -113,8 +113,7 @@ impl Executor {
             let rows = quote::array(neighbours.iter().map(|candidate| Some(&*candidate.row)));
             run.parameters[locking.rows].value = Some(rows.into());
             progress.tried.extend(neighbours.iter().map(|candidate| (shard.id, candidate.row.clone())));
-            let places = vec![Place { group: shard.group, shards: vec![shard] }];
-            let placed = Placed { sql, access: *access, inputs, recheck: None, merge: None, places };
+            let placed = Placed::on_shard(sql, *access, inputs, shard);
             let mut flight = self.start_step(Routed::Fragment(placed), run, progress.formats, Usage::Run).await?.flight;
             while let Some(piece) = self.pull(&mut flight).await? {
                 let Piece::Rows { rows, .. } = piece else { continue };

@@ -4,6 +4,7 @@
 //! leases (`carrier`), and what comes back is read as one flight (`flight`).
 
 mod agreement;
+mod appending;
 mod call;
 mod carrier;
 mod delivered;
@@ -24,6 +25,7 @@ mod scope;
 mod scratch;
 mod settings;
 mod shapes;
+mod skipping;
 mod spool;
 mod spread;
 mod stages;
@@ -33,6 +35,7 @@ mod trace;
 mod types;
 mod work;
 
+pub use appending::Filling;
 pub use call::{Call, Reply};
 pub use carrier::Holding;
 pub use flight::{Flight, Member, Piece};

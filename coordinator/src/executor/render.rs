@@ -46,6 +46,11 @@ impl<'a> Renderer<'a> {
         self.text.push_str(text);
     }
 
+    pub fn value(&mut self, value: Parameter) {
+        self.parameters.push(value);
+        write!(self.text, "${}", self.parameters.len()).ok();
+    }
+
     pub fn sql(&mut self, sql: &Sql, shard: Option<&Shard>) {
         self.sql_over(sql, shard, &[]);
     }
@@ -92,6 +97,15 @@ impl<'a> Renderer<'a> {
 
     /// The rows of a read from all of a group's shards. Being one statement, they share a snapshot.
     pub fn union(&mut self, placed: &Placed, place: &Place) {
+        let Some(guards) = place.guards().reduce(|all, guard| all + " AND " + &guard) else {
+            return self.unguarded(placed, place);
+        };
+        self.text("SELECT * FROM (");
+        self.unguarded(placed, place);
+        write!(self.text, ") AS shards WHERE {guards}").ok();
+    }
+
+    fn unguarded(&mut self, placed: &Placed, place: &Place) {
         if place.shards.len() <= 1 && placed.recheck.is_none() {
             return self.sql(placed.sql, place.shards.first());
         }
@@ -123,7 +137,11 @@ impl<'a> Renderer<'a> {
             write!(self.text, " UNION ALL SELECT {columns} FROM howdah_0 WHERE ").ok();
             self.sql(recheck, None);
         }
-        self.text(if marks_snapshot { ") AS written WHERE (SELECT howdah.mark_snapshot())" } else { ") AS written" });
+        self.text(") AS written");
+        let mark = marks_snapshot.then(|| "(SELECT howdah.mark_snapshot())".to_owned());
+        for (index, condition) in mark.into_iter().chain(place.guards()).enumerate() {
+            write!(self.text, " {} {condition}", if index == 0 { "WHERE" } else { "AND" }).ok();
+        }
     }
 
     pub fn finish(self, formats: &Formats) -> SqlResult<Statement> {

@@ -1,12 +1,17 @@
 //! Finds the groups and shards that a step needs for its parameters.
 
 use super::render::Renderer;
+use super::skipping::Skipped;
 use super::stages::Staged;
 use super::{Execution, Executor, Formats, Origin, Work};
 use howdah_common::catalog::{Colocation, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId};
-use howdah_planner::plan::{Access, Command, CurrentOf, Delivery, Input, Keys, Merge, Sql, Stage, Step, Target};
+use howdah_common::layout::Layout;
+use howdah_planner::plan::{
+    Access, Command, CurrentOf, Delivery, Fragment, Input, Keys, Merge, Sql, Stage, Step, Target,
+};
+use howdah_planner::skipping::Filter;
 use howdah_proto::tasks::{UNSHARDED, shard_bit};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -39,6 +44,16 @@ pub struct Placed<'a> {
     pub merge: Option<&'a Merge>,
     /// At least one.
     pub places: Vec<Place>,
+    /// Those that seals may yet apply.
+    pub filters: &'a [Filter],
+    pub skipped: Skipped,
+}
+
+impl<'a> Placed<'a> {
+    pub fn on_shard(sql: &'a Sql, access: Access, inputs: &'a [Input], shard: Shard) -> Self {
+        let places = vec![Place::new(shard.group, vec![shard])];
+        Placed { sql, access, inputs, recheck: None, merge: None, places, filters: &[], skipped: Skipped::new() }
+    }
 }
 
 #[derive(Clone)]
@@ -46,9 +61,29 @@ pub struct Place {
     pub group: GroupId,
     /// In order of hash. None for a fragment that reads no shard.
     pub shards: Vec<Shard>,
+    /// The versions of the seals by which its other shards were left out.
+    pub seals: Vec<i64>,
+    /// It only checks those, and reads no shard.
+    pub is_idle: bool,
+    /// An append table, and how many shards it was known to have.
+    pub growth: Option<(ColocationId, usize)>,
 }
 
 impl Place {
+    fn new(group: GroupId, shards: Vec<Shard>) -> Self {
+        Place { group, shards, seals: Vec::new(), is_idle: false, growth: None }
+    }
+
+    /// The conditions under which its shards are all that count.
+    pub fn guards(&self) -> impl Iterator<Item = String> {
+        let growth = self.growth.map(|(table, count)| format!("(SELECT howdah.check_growth({table}, {count}))"));
+        let seals = (!self.seals.is_empty()).then(|| {
+            let versions: Vec<_> = self.seals.iter().map(i64::to_string).collect();
+            format!("(SELECT howdah.check_seals('{{{}}}', {}))", versions.join(","), !self.is_idle)
+        });
+        growth.into_iter().chain(seals)
+    }
+
     pub fn mask(&self) -> u64 {
         self.shards.iter().map(|shard| shard_bit(shard.id.0)).reduce(|mask, bit| mask | bit).unwrap_or(UNSHARDED)
     }
@@ -62,7 +97,9 @@ impl Place {
 impl Routed<'_> {
     pub fn task_count(&self) -> usize {
         match self {
-            Routed::Fragment(placed) => placed.places.iter().map(|place| place.tasks().count()).sum(),
+            Routed::Fragment(placed) => {
+                placed.places.iter().filter(|it| !it.is_idle).map(|place| place.tasks().count()).sum()
+            }
             Routed::Rows { shards, .. } => shards.len(),
             Routed::Staged(_) | Routed::Kept(_) | Routed::Spread { .. } => 0,
         }
@@ -88,7 +125,7 @@ fn is_partitioned(input: &Input) -> bool {
 fn by_group(shards: impl Iterator<Item = Shard>) -> Vec<Place> {
     let mut groups: BTreeMap<GroupId, Vec<Shard>> = BTreeMap::new();
     shards.for_each(|shard| groups.entry(shard.group).or_default().push(shard));
-    groups.into_iter().map(|(group, shards)| Place { group, shards }).collect()
+    groups.into_iter().map(|(group, shards)| Place::new(group, shards)).collect()
 }
 
 /// Where the current row of a cursor is.
@@ -107,15 +144,7 @@ fn route_to_cursor<'a>(current: &'a CurrentOf, run: &mut Execution) -> SqlResult
     };
     let sql = if row.is_some() { &current.by_row } else { &current.write.sql };
     run.parameters[current.row].value = row.map(Into::into);
-    let places = by_group([shard].into_iter());
-    Ok(Routed::Fragment(Placed {
-        sql,
-        access: current.write.access,
-        inputs: &current.write.inputs,
-        recheck: None,
-        merge: None,
-        places,
-    }))
+    Ok(Routed::Fragment(Placed::on_shard(sql, current.write.access, &current.write.inputs, shard)))
 }
 
 impl Executor {
@@ -136,22 +165,7 @@ impl Executor {
                     return Ok(Routed::Spread { step, otherwise });
                 }
                 Step::Spread { otherwise, .. } => otherwise,
-                Step::Run(fragment) => {
-                    let places = match fragment.target {
-                        Target::Shards { colocation, .. } if fragment.inputs.iter().any(is_partitioned) => {
-                            by_group(self.colocation(colocation)?.shards.iter().copied())
-                        }
-                        ref target => self.places(target, run).await?,
-                    };
-                    return Ok(Routed::Fragment(Placed {
-                        sql: &fragment.sql,
-                        access: fragment.access,
-                        inputs: &fragment.inputs,
-                        recheck: fragment.recheck.as_ref(),
-                        merge: fragment.merge.as_deref(),
-                        places,
-                    }));
-                }
+                Step::Run(fragment) => return self.place(fragment, run).await.map(Routed::Fragment),
                 Step::IfOneShard { colocation, keys, sql, inputs, otherwise } => {
                     let colocation = self.colocation(*colocation)?;
                     let Some(hashes) = self.hashes(keys, run).await? else {
@@ -161,15 +175,7 @@ impl Executor {
                     let shard = *colocation.shard_for(hashes.first().copied().unwrap_or(0));
                     if hashes.iter().all(|hash| (shard.min_hash..=shard.max_hash).contains(hash)) {
                         let access = if command == Command::Select { Access::Read } else { Access::TopLevelWrite };
-                        let places = vec![Place { group: shard.group, shards: vec![shard] }];
-                        return Ok(Routed::Fragment(Placed {
-                            sql,
-                            access,
-                            inputs,
-                            recheck: None,
-                            merge: None,
-                            places,
-                        }));
+                        return Ok(Routed::Fragment(Placed::on_shard(sql, access, inputs, shard)));
                     }
                     otherwise
                 }
@@ -189,27 +195,53 @@ impl Executor {
         }
     }
 
-    async fn places(&mut self, target: &Target, run: &mut Execution<'_>) -> SqlResult<Vec<Place>> {
-        let (colocation, keys) = match target {
-            Target::Home => return Ok(vec![Place { group: GroupId::HOME, shards: Vec::new() }]),
-            Target::AnyGroup => return Ok(vec![Place { group: self.any_group(), shards: Vec::new() }]),
-            Target::Buckets => return Ok(self.every_group()),
-            Target::Shards { colocation, keys, .. } => (self.colocation(*colocation)?, keys),
+    async fn place<'a>(&mut self, fragment: &'a Fragment, run: &mut Execution<'_>) -> SqlResult<Placed<'a>> {
+        let Fragment { target, sql, access, inputs, recheck, merge } = fragment;
+        let (recheck, merge) = (recheck.as_ref(), merge.as_deref());
+        let placed = |places| Placed {
+            sql,
+            access: *access,
+            inputs,
+            recheck,
+            merge,
+            places,
+            filters: &[],
+            skipped: Skipped::new(),
         };
+        let (id, keys, filters) = match target {
+            Target::Home => return Ok(placed(vec![Place::new(GroupId::HOME, Vec::new())])),
+            Target::AnyGroup => return Ok(placed(vec![Place::new(self.any_group(), Vec::new())])),
+            Target::Buckets => return Ok(placed(self.every_group())),
+            Target::Shards { colocation, keys, filters } => (*colocation, keys, &filters[..]),
+        };
+        let colocation = self.colocation(id)?;
         let hashes = match keys {
+            _ if inputs.iter().any(is_partitioned) => None,
             Some(keys) => self.hashes(keys, run).await?,
             None => run.bound.clone(),
         };
-        let Some(mut hashes) = hashes else { return Ok(by_group(colocation.shards.iter().copied())) };
-        hashes.resize(hashes.len().max(1), 0);
-        hashes.sort_unstable();
-        let mut shards: Vec<_> = hashes.into_iter().map(|hash| *colocation.shard_for(hash)).collect();
-        shards.dedup();
-        Ok(by_group(shards.into_iter()))
+        if let Some(mut hashes) = hashes {
+            hashes.resize(hashes.len().max(1), 0);
+            hashes.sort_unstable();
+            let mut shards: Vec<_> = hashes.into_iter().map(|hash| *colocation.shard_for(hash)).collect();
+            shards.dedup();
+            return Ok(placed(by_group(shards.into_iter())));
+        }
+        // Each row of a divided input needs its shard.
+        if inputs.iter().any(|input| input.delivery != Delivery::Whole) {
+            return Ok(placed(by_group(colocation.shards.iter().copied())));
+        }
+        let (mut shards, mut skipped) = (colocation.shards.clone(), Skipped::new());
+        if let Layout::Range(points) = &colocation.layout {
+            skipped = Box::pin(self.within_split_points(points, &mut shards, filters, run)).await?;
+        }
+        let growth = matches!(colocation.layout, Layout::Append { .. }).then_some((id, shards.len()));
+        let places = by_group(shards.into_iter()).into_iter().map(|place| Place { growth, ..place }).collect();
+        Ok(Placed { filters, skipped, ..placed(places) })
     }
 
     pub(super) fn every_group(&self) -> Vec<Place> {
-        self.groups().into_iter().map(|group| Place { group, shards: Vec::new() }).collect()
+        self.groups().into_iter().map(|group| Place::new(group, Vec::new())).collect()
     }
 
     /// One that the transaction already uses, or else one that spreads the sessions over the live groups.
@@ -238,13 +270,22 @@ impl Executor {
     }
 
     async fn ask_for_hashes(&mut self, sql: &Sql, run: &mut Execution<'_>) -> SqlResult<Option<Vec<i32>>> {
+        let rows = self.ask_any_group(run, |renderer| renderer.sql(sql, None)).await?;
+        Ok(rows.iter().map(|row| row.first()?.as_ref()?.parse().ok()).collect())
+    }
+
+    /// Evaluates a query that uses the statement's parameters and reads no table.
+    pub(super) async fn ask_any_group(
+        &mut self,
+        run: &mut Execution<'_>,
+        write: impl FnOnce(&mut Renderer),
+    ) -> SqlResult<Vec<Vec<Option<String>>>> {
         let group = self.any_group();
         self.fix_clock(run).await?;
         self.load_types(run, group, &Formats::default()).await?;
         let mut renderer = Renderer::new(run, group, &[]);
-        renderer.sql(sql, None);
+        write(&mut renderer);
         let work = Work::new(group, Origin::Planning, vec![renderer.finish(&Formats::default())?]);
-        let rows = self.collect_work(vec![work]).await?.into_iter().flat_map(|reply| reply.rows);
-        Ok(rows.map(|row| row.first()?.as_ref()?.parse().ok()).collect())
+        Ok(self.collect_work(vec![work]).await?.into_iter().flat_map(|reply| reply.rows).collect())
     }
 }

@@ -4,7 +4,7 @@
 use super::types::TypeMap;
 use super::{Executor, Settings};
 use hashlink::LruCache;
-use howdah_common::ids::{DatabaseId, GroupId, SchemaVersion};
+use howdah_common::ids::{DatabaseId, GroupId, SchemaVersion, ShardId};
 use howdah_planner::Facts;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -22,6 +22,8 @@ pub struct Scope {
     pub types: Mutex<FxHashMap<GroupId, Arc<TypeMap>>>,
     /// Whether the database has any constraint that can be deferred.
     pub can_defer: OnceLock<bool>,
+    /// How many more rows each shard of an append table may take before it is measured again.
+    pub unmeasured_rows: Mutex<FxHashMap<ShardId, i64>>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -46,7 +48,14 @@ impl Default for Scopes {
 impl Scopes {
     fn make(&self, reuse: u64) -> Arc<Scope> {
         let id = self.made.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Scope { id, reuse, facts: Mutex::default(), types: Mutex::default(), can_defer: OnceLock::new() })
+        Arc::new(Scope {
+            id,
+            reuse,
+            facts: Mutex::default(),
+            types: Mutex::default(),
+            can_defer: OnceLock::new(),
+            unmeasured_rows: Mutex::default(),
+        })
     }
 
     fn shared(&self, key: Key) -> Arc<Scope> {

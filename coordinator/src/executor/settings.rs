@@ -22,12 +22,13 @@ pub const REPORTED: [&str; 13] = [
     "TimeZone",
 ];
 /// What else the coordinator needs to know.
-pub const OBSERVED: [&str; 8] = [
+pub const OBSERVED: [&str; 9] = [
     "array_nulls",
     "default_transaction_isolation",
     "extra_float_digits",
     "howdah.count_distinct_error_rate",
     "howdah.join_strategy",
+    "howdah.max_shard_size",
     "role",
     "search_path",
     "statement_timeout",

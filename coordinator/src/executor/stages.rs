@@ -71,6 +71,9 @@ impl Executor {
                 spool.push(&data).await?;
             }
         }
+        if let Some(table) = stage.appends_to {
+            spool = Box::pin(self.assign_shards(table, spool)).await?;
+        }
         run.kept.push((stage.number, spool));
         Ok(rows.count())
     }

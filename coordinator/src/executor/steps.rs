@@ -146,6 +146,29 @@ impl Executor {
         if !placed.inputs.is_empty() {
             (inputs, order) = Box::pin(self.deliver(&mut placed, run)).await?;
         }
+        let may_skip = placed.access == Access::Read && matches!(usage, Usage::Run | Usage::Relay | Usage::Merged(_));
+        if may_skip
+            && !placed.filters.is_empty()
+            && let Some(fewer) = Box::pin(self.without_sealed(&placed, run)).await?
+        {
+            let mut rows = Box::pin(self.launch_fragment(&fewer, &inputs, run, formats, usage)).await?;
+            if Box::pin(self.seals_hold(&fewer, &mut rows.flight)).await? {
+                return Ok(rows);
+            }
+        }
+        let mut rows = self.launch_fragment(&placed, &inputs, run, formats, usage).await?;
+        rows.order = order;
+        Ok(rows)
+    }
+
+    async fn launch_fragment(
+        &mut self,
+        placed: &Placed<'_>,
+        inputs: &[Vec<Delivered>],
+        run: &mut Execution<'_>,
+        formats: &Formats,
+        usage: Usage<'_>,
+    ) -> SqlResult<Rows> {
         let cut = match placed.access {
             _ if placed.places.len() == 1 => Cut::None,
             Access::Read => Cut::AtBind,
@@ -156,13 +179,12 @@ impl Executor {
         for (index, place) in placed.places.iter().enumerate() {
             self.load_types(run, place.group, formats).await?;
             let inputs = inputs.get(index).map_or(&[][..], Vec::as_slice);
-            works.push(fragment_work(&placed, place, inputs, run, formats, usage, cut)?);
+            works.push(fragment_work(placed, place, inputs, run, formats, usage, cut)?);
         }
-        let mut rows = Rows::of(self.launch(works, cut).await?, run, formats);
+        let rows = Rows::of(self.launch(works, cut).await?, run, formats);
         if self.trace.is_some() {
-            self.trace_tasks(&placed, &inputs, &rows.flight, run, usage)?;
+            self.trace_tasks(placed, inputs, &rows.flight, run, usage)?;
         }
-        rows.order = order;
         Ok(rows)
     }
 
@@ -217,7 +239,7 @@ impl Executor {
         run: &mut Execution<'_>,
         prefix: &str,
     ) -> SqlResult<Vec<String>> {
-        let place = &placed.places[0];
+        let place = placed.places.iter().find(|place| !place.is_idle).unwrap_or(&placed.places[0]);
         self.load_types(run, place.group, &Formats::default()).await?;
         let mut renderer = Renderer::new(run, place.group, &[]);
         renderer.text(prefix);
@@ -239,7 +261,7 @@ pub(super) fn fragment_work(
 ) -> SqlResult<Work> {
     let renderer = || Renderer::new(run, place.group, inputs);
     let work = |statements| run.work(place.group, place.mask(), placed.access, statements);
-    let is_alone = place.shards.len() <= 1 && cut == Cut::None && placed.recheck.is_none();
+    let is_alone = place.shards.len() <= 1 && cut == Cut::None && placed.recheck.is_none() && place.growth.is_none();
     match placed.access {
         Access::Write { returning } if !is_alone => {
             let mut renderer = renderer();

@@ -45,8 +45,11 @@ impl Executor {
                     run.undrawn.extend(draws_in_place.then_some((run.parameters.len(), *sequence)));
                     Parameter { type_id: INT8, binary: false, value: Some(drawn.next().unwrap_or("1".into())) }
                 }
-                Supplied::OpenShard { table, .. } => {
-                    let position = self.colocation(table.colocation)?.open_shard().min_hash;
+                Supplied::OpenShard { table, rows } => {
+                    let position = match will_run {
+                        true => Box::pin(self.position_for(*table, *rows)).await?,
+                        false => self.colocation(table.colocation)?.open_shard().min_hash,
+                    };
                     Parameter { type_id: INT4, binary: true, value: Some(position.to_be_bytes().to_vec().into()) }
                 }
                 Supplied::Variable => Parameter { type_id: TEXT, binary: false, value: None },

@@ -75,7 +75,9 @@ impl Executor {
     ) -> SqlResult<()> {
         let Some(trace) = &mut self.trace else { return Ok(()) };
         let effects = run.effects;
-        for (index, place) in placed.places.iter().enumerate() {
+        for (index, place) in placed.places.iter().enumerate().filter(|(_, place)| !place.is_idle) {
+            // Its plan is asked for later, when a seal may have broken.
+            let place = &super::Place { seals: Vec::new(), ..place.clone() };
             let inputs = inputs.get(index).map_or(&[][..], Vec::as_slice);
             let mut work = fragment_work(placed, place, inputs, run, &Formats::default(), usage, Cut::None)?;
             let member = flight.members.iter().find(|member| member.group == place.group);

@@ -6,6 +6,7 @@ use crate::executor::{Call, Executor};
 use howdah_common::catalog::{Change, Distribution, Shard};
 use howdah_common::error::SqlResult;
 use howdah_common::ids::{ColocationId, GroupId, NamespaceId, TableId};
+use howdah_common::layout::Layout;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -19,6 +20,7 @@ struct Request {
     column: Option<String>,
     key: Option<i16>,
     key_family: Option<String>,
+    layout: Option<Layout>,
     /// That of the table named by `colocate_with`, or else the one chosen here.
     colocation: Option<ColocationId>,
     #[serde(default)]
@@ -49,19 +51,10 @@ pub async fn after_administration(executor: &mut Executor) -> SqlResult<()> {
 
 async fn distribute(executor: &mut Executor, mut request: Request) -> SqlResult<()> {
     let database = executor.database();
-    if let (Some(family), None) = (&request.key_family, request.colocation) {
+    if let (Some(family), Some(layout), None) = (&request.key_family, request.layout.clone(), request.colocation) {
         let catalog = &executor.coordinator().catalog;
-        request.colocation = Some(
-            catalog
-                .colocation(
-                    database,
-                    family,
-                    howdah_common::layout::Layout::Hash,
-                    request.shard_count,
-                    !request.is_alone,
-                )
-                .await?,
-        );
+        let (count, is_default) = (request.shard_count, !request.is_alone);
+        request.colocation = Some(catalog.colocation(database, family, layout, count, is_default).await?);
     }
     let (distribution, shards) = match request.colocation.zip(request.key) {
         Some((colocation, key)) => (Distribution::Sharded { colocation, key }, shards_of(executor, colocation)?),
@@ -79,7 +72,8 @@ async fn distribute(executor: &mut Executor, mut request: Request) -> SqlResult<
     match distribution {
         Distribution::Reference => rows::refill_copies(executor, &request.name).await?,
         Distribution::Sharded { .. } if request.has_rows => {
-            rows::move_to_shards(executor, &request.name, &shards).await?
+            let is_appended = matches!(request.layout, Some(Layout::Append { .. }));
+            rows::move_to_shards(executor, &request.name, &shards, is_appended).await?
         }
         Distribution::Sharded { .. } => {}
     }

@@ -39,15 +39,9 @@ async fn create_on_shards(executor: &mut Executor, text: &str, index: &IndexStmt
         return run_at_home(executor, &marked(text)).await;
     };
 
-    let groups = executor.groups();
     let ask =
-        Call::internal("SELECT * FROM howdah.index_builds($1, $2, $3)").bind(table).bind(name.clone()).bind(definition);
-    let (mut builds, mut undos) = (Vec::new(), Vec::new());
-    for (&group, reply) in groups.iter().zip(call_all(executor, &groups, ask).await?) {
-        let (build, undo) = complete_rows(reply).map(|[build, undo]| (build, undo)).unzip();
-        builds.push((group, build));
-        undos.push((group, undo));
-    }
+        Call::internal("SELECT * FROM howdah.index_builds($1, $2, $3, $4)").bind(table).bind(&name).bind(definition);
+    let (builds, undos) = scripts(executor, ask.clone().bind(false)).await?;
     // An earlier attempt may have left indexes of this name.
     run_scripts(executor, &undos).await?;
     if let Err(error) = run_scripts(executor, &builds).await {
@@ -58,8 +52,24 @@ async fn create_on_shards(executor: &mut Executor, text: &str, index: &IndexStmt
     }
     let named = deparse(NodeEnum::IndexStmt(Box::new(IndexStmt { idxname: name, ..index.clone() })))?;
     let tag = run_at_home(executor, &marked(&named)).await?;
-    call_all(executor, &groups, keyed(executor, "SELECT howdah.adopt_indexes($1, $2)").bind(table)).await?;
+    // An append table may have grown meanwhile.
+    let (builds, _) = scripts(executor, ask.bind(true)).await?;
+    run_scripts(executor, &builds).await?;
+    call_all(executor, &executor.groups(), keyed(executor, "SELECT howdah.adopt_indexes($1, $2)").bind(table)).await?;
     Ok(tag)
+}
+
+type Scripts = Vec<(GroupId, Vec<String>)>;
+
+/// Each group's statements that build an index, and those that drop it.
+async fn scripts(executor: &mut Executor, ask: Call) -> SqlResult<(Scripts, Scripts)> {
+    let groups = executor.groups();
+    let replies = groups.iter().zip(call_all(executor, &groups, ask).await?);
+    let pairs = replies.map(|(&group, reply)| {
+        let (build, undo) = complete_rows(reply).map(|[build, undo]| (build, undo)).unzip();
+        ((group, build), (group, undo))
+    });
+    Ok(pairs.unzip())
 }
 
 pub async fn drop_concurrently(executor: &mut Executor, text: &str, drop: &DropStmt) -> SqlResult<String> {

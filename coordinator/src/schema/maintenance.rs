@@ -24,7 +24,9 @@ pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateSt
     }
     relations::are_temporary(&tables)?;
 
-    let groups = executor.groups();
+    let (groups, names): (_, Vec<_>) = (executor.groups(), tables.iter().map(|table| &table.name).collect());
+    let names = relations::text_array(&names);
+    executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.await_growth($1, $2)").bind(&names)).await?;
     call_all(executor, &groups, set_mode(executor, Some("truncate"))).await?;
     let mut elsewhere = Vec::new();
     let mut tag = String::new();
@@ -40,9 +42,8 @@ pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateSt
         }
     }
     executor.call_each(elsewhere).await?;
-    let names: Vec<_> = tables.iter().map(|table| &table.name).collect();
     let end = keyed(executor, "SELECT howdah.truncate_entries($1, $2), howdah.set_mode($1, NULL)");
-    call_all(executor, &groups, end.bind(relations::text_array(&names))).await?;
+    call_all(executor, &groups, end.bind(names)).await?;
     Ok(tag)
 }
 

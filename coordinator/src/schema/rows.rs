@@ -9,8 +9,14 @@ use howdah_common::ids::GroupId;
 use std::collections::BTreeMap;
 
 /// Moves the rows of a shell into its new shards.
-pub async fn move_to_shards(executor: &mut Executor, table: &str, shards: &[Shard]) -> SqlResult<()> {
-    let bounds: Vec<_> = shards.iter().map(|shard| shard.min_hash).collect();
+pub async fn move_to_shards(
+    executor: &mut Executor,
+    table: &str,
+    shards: &[Shard],
+    is_appended: bool,
+) -> SqlResult<()> {
+    let bounds: Vec<_> =
+        shards.iter().zip(0..).map(|(shard, number)| if is_appended { number } else { shard.min_hash }).collect();
     copy(executor, table, &bounds, |batch| {
         let mut by_group: BTreeMap<GroupId, (Vec<String>, Vec<String>)> = BTreeMap::new();
         for (range, rows) in batch {

@@ -146,7 +146,7 @@ fn quantiles(points: &[(f64, f64)]) -> Vec<f64> {
 mod tests {
     use super::*;
     use rand::rngs::StdRng;
-    use rand::{Rng, SeedableRng};
+    use rand::{RngExt, SeedableRng};
 
     const ROWS: usize = 64_000;
     const SHARDS: usize = 32;

@@ -4,6 +4,7 @@
 //! `ANALYZE` reports on its own.
 
 mod combine;
+mod seals;
 
 use crate::Coordinator;
 use crate::executor::{Call, Executor};
@@ -72,6 +73,7 @@ pub async fn keep_fresh(coordinator: Arc<Coordinator>) {
 }
 
 async fn refresh(coordinator: &Coordinator, id: DatabaseId, database: &str, seen: &mut Seen) -> SqlResult<()> {
+    seals::refresh(coordinator, id, database).await?;
     let surveys: Vec<BTreeMap<String, Fingerprint>> = ask_groups(coordinator, database, &[]).await?;
     let names: BTreeSet<_> = surveys.iter().flat_map(BTreeMap::keys).collect();
     seen.tables.retain(|name, _| names.contains(name));
@@ -120,10 +122,10 @@ pub async fn after_analysis(executor: &mut Executor, tables: Option<Vec<String>>
         // The shards are analysed, and the leader will find that out.
         if let Err(error) = record(&coordinator, database, combined(&groups), TableStatistics::ne).await {
             tracing::warn!("cannot yet record statistics: {error}");
-            break;
+            return Ok(());
         }
     }
-    Ok(())
+    seals::seal(executor, &tables).await
 }
 
 /// Takes each group's parts, with the home group's first.

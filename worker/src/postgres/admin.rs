@@ -3,6 +3,7 @@
 use crate::schema;
 use howdah_common::ids::GroupId;
 use howdah_common::quote;
+use howdah_proto::tasks::DatabaseActivity;
 use parking_lot::Mutex;
 use std::collections::{HashMap, HashSet};
 use std::ops::{Deref, DerefMut};
@@ -127,6 +128,15 @@ impl Admin {
         let id = client.query_one("SELECT oid FROM pg_database WHERE datname = current_database()", &[]).await?.get(0);
         self.prepared.lock().insert(database.into(), id);
         Ok(id)
+    }
+
+    pub async fn list_databases(&self) -> Result<Vec<DatabaseActivity>, tokio_postgres::Error> {
+        let query = "SELECT oid, datname::text, pg_stat_get_db_tuples_inserted(oid) \
+            + pg_stat_get_db_tuples_updated(oid) + pg_stat_get_db_tuples_deleted(oid) FROM pg_database WHERE datallowconn";
+        let rows = self.connect_anywhere().await?.query_typed(query, &[]).await?.into_iter();
+        Ok(rows
+            .map(|row| DatabaseActivity { id: row.get(0), name: row.get(1), writes: row.get::<_, i64>(2) as u64 })
+            .collect())
     }
 
     pub fn prepared_databases(&self) -> Vec<String> {

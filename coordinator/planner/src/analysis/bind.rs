@@ -204,7 +204,7 @@ impl<'a> Binder<'a> {
                 _ => {
                     let term = self.term(node, false);
                     self.current().group.push(term);
-self.current().grouped.push((node, term));
+                    self.current().grouped.push((node, term));
                 }
             }
         }

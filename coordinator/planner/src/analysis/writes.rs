@@ -23,7 +23,7 @@ impl<'a> Binder<'a> {
             _ => None,
         };
         let mut write = Write {
-            target: self.add_target(target, node),
+            target: self.add_target(target, matches!(node, NodeEnum::DeleteStmt(_))),
             source,
             merge_source: 0..0,
             returning: returning.as_ref().map_or(&[], |returning| &returning.exprs),
@@ -46,19 +46,13 @@ impl<'a> Binder<'a> {
         self.current().write = Some(write);
     }
 
-    fn add_target(&mut self, node: &'a RangeVar, write: &NodeEnum) -> ItemId {
-        let only_deletes = matches!(write, NodeEnum::DeleteStmt(_));
-        let can_cascade = !matches!(write, NodeEnum::InsertStmt(insert) if insert.on_conflict_clause.is_none());
+    fn add_target(&mut self, node: &'a RangeVar, only_deletes: bool) -> ItemId {
         let item = self.add_table(node, None, true);
         if let Some(table) = self.query.table(item) {
             let (code, effects) = (&table.relation.write_code, &mut self.query.effects);
             calls::add_code(code, effects);
             let is_sharded = matches!(table.placement, Placement::Sharded { .. });
             effects.uses_sequences |= code.uses_sequences && !is_sharded && !only_deletes;
-            if is_sharded {
-                effects.written_tables.push(table.relation.id);
-                effects.written_tables.extend(table.relation.dependents.iter().filter(|_| can_cascade));
-            }
             if table.placement == Placement::Reference && !effects.reference_targets.contains(&table.relation.id) {
                 effects.reference_targets.push(table.relation.id);
             }

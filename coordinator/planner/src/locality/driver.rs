@@ -32,7 +32,7 @@ impl<'a> Driver<'a> {
         root: LevelId,
         is_partial: &dyn Fn(LevelId) -> bool,
     ) -> Option<Self> {
-        let (mut item, mut key, mut path) = (by.first()?.item, Some(by[0]).filter(|_| by.len() == 1), Vec::new());
+        let (mut item, mut key, mut path) = (by.first()?.item, (by.len() == 1).then_some(by[0]), Vec::new());
         loop {
             let level = query.items[item].level;
             let is_full_join = path.is_empty() && by.len() > 1;

@@ -50,7 +50,10 @@ pub fn of(pinner: Pinner, flow: &Flow) -> HashMap<ItemId, Vec<Filter>> {
             }
             let is_range = !sharded.is_hashed() && sharded.appended().is_none();
             let sources = is_range.then_some(Source::SplitPoints).into_iter();
-            for source in sources.chain([Source::Seal(sharded.table.relation.id)]) {
+            // Bounds tell of rows and columns that the caller may not see.
+            let relation = sharded.table.relation;
+            let seal = (relation.may_select && !relation.has_policies).then_some(Source::Seal(relation.id));
+            for source in sources.chain(seal) {
                 let tests =
                     subjects.iter().filter_map(|&subject| Reader { pinner, sharded, source, subject }.test(node));
                 own.extend(tests.filter(is_modest).map(|test| (sharded, Filter { source, test })));

@@ -10,8 +10,8 @@ mod driver;
 mod filters;
 mod flow;
 pub mod pins;
-mod restrictions;
 pub mod positions;
+mod restrictions;
 
 pub use driver::{Driver, is_unstable};
 pub use flow::{Flow, equalities, hash_alike, is_membership};

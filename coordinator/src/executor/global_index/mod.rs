@@ -9,7 +9,6 @@ mod upsert;
 pub(super) use changes::Batch;
 pub(super) use look_up::Horizon;
 
-use super::route::Place;
 use super::{Call, Execution, Executor, Formats, Origin, Placed, Routed, Usage, Work, Writing};
 use bytes::{BufMut, Bytes, BytesMut};
 use howdah_common::catalog::{Colocation, Shard};
@@ -99,14 +98,7 @@ impl Executor {
 
 fn on_one_shard(sql: &Sql, shard: Shard, command: Command) -> Routed<'_> {
     let access = if command == Command::Select { Access::Read } else { Access::TopLevelWrite };
-    Routed::Fragment(Placed {
-        merge: None,
-        sql,
-        access,
-        inputs: &[],
-        recheck: None,
-        places: vec![Place { group: shard.group, shards: vec![shard] }],
-    })
+    Routed::Fragment(Placed::on_shard(sql, access, &[], shard))
 }
 
 fn work(call: Call, group: GroupId, shards: u64, writing: Writing) -> Work {

@@ -108,7 +108,7 @@ impl Session {
             looked_up = executor.preview_look_up(look_up, &query.plan, run).await?;
             global_index = Some(look_up.name.clone());
         }
-        let plan = Outliner { executor, run, options }.outline_last(looked_up.as_ref().unwrap_or(&routed)).await?;
+        let plan = Outliner::new(executor, run, options).outline_last(looked_up.as_ref().unwrap_or(&routed)).await?;
         run.bound = None;
         let mut report = Report { plan, milliseconds: None };
         global_index.into_iter().for_each(|name| report.plan.details.add("Global Index", name));
@@ -126,7 +126,7 @@ impl Session {
             report.milliseconds = Some(milliseconds(started.elapsed()));
             report.plan.details.add("Actual Rows", count);
             let trace = executor.trace.take().unwrap_or_default();
-            Outliner { executor, run, options }.annotate(&mut report.plan, &trace).await?;
+            Outliner::new(executor, run, options).annotate(&mut report.plan, &trace).await?;
         }
         self.end_query(query, portal).await?;
         Ok(if options.is_json { serde_json::to_string_pretty(&[report]).into_iter().collect() } else { report.lines() })

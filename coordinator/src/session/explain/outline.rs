@@ -4,18 +4,26 @@ use super::TaskOptions;
 use super::report::{Node, milliseconds};
 use crate::executor::{Execution, Executor, Placed, Routed, Staged, Trace};
 use howdah_common::error::SqlResult;
-use howdah_planner::plan::{Command, Delivery, Input, StageWork, Step};
+use howdah_planner::plan::{Access, Command, Delivery, Input, StageWork, Step};
 
 pub struct Outliner<'e, 'r, 'x> {
-    pub executor: &'e mut Executor,
-    pub run: &'r mut Execution<'x>,
-    pub options: &'e TaskOptions,
+    executor: &'e mut Executor,
+    run: &'r mut Execution<'x>,
+    options: &'e TaskOptions,
+    is_spread: bool,
+    /// The next step would leave out sealed shards.
+    may_skip: bool,
 }
 
-impl Outliner<'_, '_, '_> {
+impl<'e, 'r, 'x> Outliner<'e, 'r, 'x> {
+    pub fn new(executor: &'e mut Executor, run: &'r mut Execution<'x>, options: &'e TaskOptions) -> Self {
+        Outliner { executor, run, options, is_spread: false, may_skip: true }
+    }
+
     /// For the step whose rows the client gets.
     pub async fn outline_last<'a>(&mut self, routed: &Routed<'a>) -> SqlResult<Node<'a>> {
         if let Routed::Spread { step, .. } = routed {
+            self.is_spread = true;
             let routed = self.executor.route(step, Command::Select, self.run).await?;
             return Box::pin(self.outline_last(&routed)).await;
         }
@@ -28,11 +36,21 @@ impl Outliner<'_, '_, '_> {
     }
 
     async fn outline<'a>(&mut self, routed: &Routed<'a>) -> SqlResult<Node<'a>> {
+        let fewer = match routed {
+            Routed::Fragment(placed) if self.may_skip && placed.access == Access::Read => {
+                self.executor.without_sealed(placed, self.run).await?.map(Routed::Fragment)
+            }
+            _ => None,
+        };
+        let routed = fewer.as_ref().unwrap_or(routed);
         let (kind, query) = match routed {
             Routed::Rows { head, tail, .. } => ("Insert into shards", format!("{head}…{tail}")),
             Routed::Fragment(placed) => (kind_of(placed), placed.sql.to_string()),
             Routed::Kept(stage) => ("Read kept rows", format!("those of stage {}", stage.number)),
-            Routed::Spread { step, .. } => return self.outline_step(step).await,
+            Routed::Spread { step, .. } => {
+                self.is_spread = true;
+                return self.outline_step(step).await;
+            }
             Routed::Staged(staged) => return self.outline_stages(staged).await,
         };
         let mut node = Node { kind, ..Node::default() };
@@ -40,7 +58,14 @@ impl Outliner<'_, '_, '_> {
         node.details.add("Query", one_line(&query));
         let Routed::Fragment(placed) = routed else { return Ok(node) };
         node.sql = Some(placed.sql);
+        if !placed.skipped.is_empty() {
+            node.details.add("Shards Skipped", placed.skipped.values().sum::<usize>());
+            let reasons: Vec<_> = placed.skipped.iter().map(|(reason, count)| format!("{count} by {reason}")).collect();
+            node.details.add("Skipped", reasons.join(", "));
+        }
         for input in placed.inputs {
+            // Inputs that share a snapshot by sharing a statement cannot be run again one by one.
+            self.may_skip = self.is_spread || placed.inputs.len() == 1;
             node.inputs.push(self.outline_input(input, delivery_of(input, placed)).await?);
         }
         if placed.inputs.is_empty() && !self.options.analyses {
@@ -75,6 +100,7 @@ impl Outliner<'_, '_, '_> {
         for (stage, step) in steps {
             let routed = self.executor.route(step, Command::Select, self.run).await?;
             tasks += routed.task_count();
+            self.may_skip = true;
             let mut inner = Box::pin(self.outline(&routed)).await?;
             stage.into_iter().for_each(|number| inner.details.add("Stage", number));
             node.inputs.push(inner);

@@ -15,11 +15,17 @@ CREATE TABLE howdah.installation (
 -- The distributed and reference tables, by this group's object ids. A reference table has no key.
 CREATE TABLE howdah.tables (
     relation oid PRIMARY KEY,
+    -- Its object id in the home group, by which the coordinators know it.
+    home_id bigint NOT NULL,
     key int2,
     key_family text,
     colocation bigint,
+    layout jsonb,
     -- The highest column number at the last reconciliation. Higher ones are new.
-    columns int2 NOT NULL
+    columns int2 NOT NULL,
+    -- Of an append table that has filled a shard: the one that takes its rows, and how many it has.
+    open_shard bigint,
+    grown_to int
 );
 
 -- The shards that this group holds.

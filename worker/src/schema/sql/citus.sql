@@ -3,16 +3,14 @@
 
 CREATE FUNCTION pg_catalog.create_distributed_table(
     table_name regclass, distribution_column text, distribution_type text DEFAULT 'hash',
-    colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL
+    colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL,
+    split_points anycompatiblearray DEFAULT NULL::text[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     peer oid := CASE WHEN lower(colocate_with) NOT IN ('default', 'none') THEN colocate_with::regclass END;
     count int := coalesce(shard_count, nullif(current_setting('citus.shard_count', true), '')::int, 32);
 BEGIN
-    IF distribution_type IN ('range', 'append') THEN
-        PERFORM howdah.refuse(format('%s distribution is not supported', distribution_type),
-                              'Distribute the table by hash.');
-    ELSIF distribution_type IS DISTINCT FROM 'hash' THEN
+    IF distribution_type IN ('hash', 'range', 'append') IS NOT TRUE THEN
         RAISE invalid_parameter_value USING MESSAGE = format('unknown distribution type %L', distribution_type);
     ELSIF distribution_column IS NULL THEN
         PERFORM howdah.refuse('a table cannot be distributed without a distribution column',
@@ -24,13 +22,20 @@ BEGIN
         RAISE invalid_parameter_value
             USING MESSAGE = 'shard_count cannot be given together with a table in colocate_with',
             HINT = 'Co-located tables have the same shards.';
-    ELSIF count NOT BETWEEN 1 AND 64000 THEN
+    ELSIF split_points IS NOT NULL AND (distribution_type <> 'range' OR peer IS NOT NULL OR shard_count IS NOT NULL) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'split_points is only for a range table with no shard_count and no table in colocate_with';
+    ELSIF distribution_type = 'append' AND (peer IS NOT NULL OR shard_count IS NOT NULL) THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'an append table takes no shard_count and no table in colocate_with',
+            HINT = 'It gets a new shard whenever one has reached howdah.max_shard_size.';
+    ELSIF count NOT BETWEEN 1 AND 10000 THEN
         RAISE invalid_parameter_value
-            USING MESSAGE = format('shard count %s is outside the valid range (1 .. 64000)', count);
+            USING MESSAGE = format('shard count %s is outside the valid range (1 .. 10000)', count);
     END IF;
     PERFORM howdah.request('create_distributed_table', table_name, jsonb_build_object(
         'column', distribution_column, 'peer', peer, 'shard_count', count,
-        'is_alone', lower(colocate_with) = 'none' IS TRUE));
+        'is_alone', lower(colocate_with) = 'none' IS TRUE OR distribution_type = 'append', 'type', distribution_type,
+        'split_points', CASE WHEN split_points IS NOT NULL THEN ARRAY(SELECT howdah.bound_text(unnest(split_points))) END));
 END $$;
 
 CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS void LANGUAGE plpgsql AS $$

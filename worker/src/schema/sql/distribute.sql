@@ -81,37 +81,45 @@ BEGIN
                               ELSE 'The types of their distribution columns hash differently.' END;
         END IF;
     END IF;
+    IF key IS NOT NULL THEN
+        request := request || howdah.choose_layout(shell, key, request, peer);
+    END IF;
     RETURN request || jsonb_build_object('table', shell::oid::bigint, 'name', shell::text,
                                          'namespace', c.relnamespace::bigint,
                                          'key', key, 'key_family', family, 'colocation', peer.colocation,
                                          'has_rows', pg_relation_size(shell) > 0);
 END $$;
 
--- Records the table and makes this group's shards, as yet with no columns.
-CREATE FUNCTION howdah.register(key text, shell oid, plan jsonb, shards jsonb) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- They have as yet no columns.
+CREATE FUNCTION howdah.create_shards(shell oid, namespace oid, shards jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     c pg_class := (SELECT c FROM pg_class c WHERE oid = shell);
     s record;
     name text;
 BEGIN
-    PERFORM howdah.check_key(key);
-    INSERT INTO howdah.tables
-    VALUES (shell, (SELECT attnum FROM pg_attribute WHERE attrelid = shell AND attname = (plan ->> 'column')::name),
-            plan ->> 'key_family', (plan ->> 'colocation')::bigint, c.relnatts);
-    PERFORM howdah.check_table(shell);
     FOR s IN SELECT * FROM jsonb_to_recordset(shards) r (id bigint, min_hash int, max_hash int) LOOP
-        name := format('%I.%I', howdah.ensure_shard_schema(shell, s.id, (plan ->> 'namespace')::oid), c.relname);
+        name := format('%I.%I', howdah.ensure_shard_schema(shell, s.id, namespace), c.relname);
         EXECUTE format('CREATE %s TABLE %s (); ALTER TABLE %2$s OWNER TO %s',
                        CASE c.relpersistence WHEN 'u' THEN 'UNLOGGED' END, name, c.relowner::regrole);
         INSERT INTO howdah.shards VALUES (shell, s.id, name::regclass, s.min_hash, s.max_hash);
         PERFORM howdah.tie('pg_class', name::regclass, 'pg_class', shell);
     END LOOP;
-    IF howdah.is_reference(shell) THEN
-        PERFORM howdah.protect(key, shell);
-    ELSIF shards <> '[]' THEN
-        PERFORM howdah.on_shards(shell, howdah.table_grants(shell, howdah.model_shard(shell)));
-    END IF;
+    PERFORM howdah.on_shards(shell, howdah.table_grants(shell, howdah.model_shard(shell))) WHERE shards <> '[]';
+END $$;
+
+-- Records the table and makes this group's shards.
+CREATE FUNCTION howdah.register(key text, shell oid, plan jsonb, shards jsonb) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.check_key(key);
+    INSERT INTO howdah.tables
+    SELECT shell, (plan ->> 'table')::bigint,
+           (SELECT attnum FROM pg_attribute WHERE attrelid = shell AND attname = (plan ->> 'column')::name),
+           plan ->> 'key_family', (plan ->> 'colocation')::bigint, nullif(plan -> 'layout', 'null'), relnatts
+    FROM pg_class WHERE oid = shell;
+    PERFORM howdah.check_table(shell);
+    PERFORM howdah.create_shards(shell, (plan ->> 'namespace')::oid, shards);
+    PERFORM howdah.protect(key, shell) WHERE howdah.is_reference(shell);
 END $$;
 
 -- Readies this group for the table's rows. Indexes and constraints come after the rows, with howdah.reconcile.
@@ -127,21 +135,25 @@ BEGIN
         PERFORM howdah.reconcile_columns(shell, NULL, NULL, path);
         PERFORM howdah.execute(howdah.alter_table(s.shard, ARRAY[format(
             'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L OR howdah.admits_visitors(tableoid))',
-            howdah.hash_expression(shell), s.min_hash, s.max_hash)]))
-        FROM howdah.shards s WHERE s.relation = shell;
+            howdah.position_expression(shell), s.min_hash, s.max_hash)]))
+        FROM howdah.shards s WHERE s.relation = shell AND NOT howdah.is_appended(shell);
     END IF;
 END $$;
 
--- Starts reading all rows of a table at home, whatever its policies say.
+-- Starts reading all rows of a table at home, whatever its policies say. An append table's are numbered by the shard
+-- that they fill.
 CREATE FUNCTION howdah.open_rows(key text, name text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     source regclass := howdah.find(name);
     rows refcursor := 'howdah_rows';
+    place text := coalesce(howdah.position_expression(source), '0');
 BEGIN
     PERFORM howdah.check_key(key);
-    OPEN rows NO SCROLL FOR EXECUTE
-        format('SELECT %s, concat(ROW(t.*)) FROM ONLY %s t', coalesce(howdah.hash_expression(source), '0'), source);
+    IF howdah.is_appended(source) THEN
+        place := format('floor((ctid::text::point)[0] * %s / %s)::int', current_setting('block_size'), howdah.max_shard_size());
+    END IF;
+    OPEN rows NO SCROLL FOR EXECUTE format('SELECT %s, concat(ROW(t.*)) FROM ONLY %s t', place, source);
 END $$;
 
 CREATE FUNCTION howdah.is_batch_full(rows int, bytes bigint) RETURNS boolean LANGUAGE sql IMMUTABLE

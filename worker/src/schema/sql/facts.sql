@@ -206,6 +206,7 @@ BEGIN
         'has_rules', c.relhasrules AND EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1'),
         'may_insert', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'INSERT'),
         'may_select', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'SELECT'),
+        'has_policies', c.relrowsecurity,
         'columns', howdah.column_facts(c.oid),
         'primary_key', coalesce(
             (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND NOT condeferrable), '{}'),

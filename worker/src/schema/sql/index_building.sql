@@ -137,9 +137,9 @@ BEGIN
         howdah.column_list(t.relation, watched, 'OLD.%I'), howdah.column_list(t.relation, watched, 'NEW.%I'),
         id, t.colocation, howdah.index_part('entry', id),
         howdah.column_list(t.relation, inputs, 'OLD.%I'),
-        howdah.column_list(t.relation, ARRAY[t.key], 'coalesce(howdah.hash(OLD.%I), 0)'),
+        howdah.position_expression(t.relation, 'OLD.', 'TG_RELID'),
         howdah.column_list(t.relation, inputs, 'NEW.%I'),
-        howdah.column_list(t.relation, ARRAY[t.key], 'coalesce(howdah.hash(NEW.%I), 0)'));
+        howdah.position_expression(t.relation, 'NEW.', 'TG_RELID'));
 END $$;
 
 -- The trigger's name makes it fire before those of foreign keys, which would misjudge a row in the wrong shard.
@@ -246,7 +246,7 @@ BEGIN
                         SELECT $1, false, $2, $3, *, 1 FROM (SELECT %s(%s), %s FROM %s OFFSET 0) noted (entry)
                         WHERE entry IS NOT NULL',
                        howdah.index_part('entry', id), howdah.column_list(i.indrelid, howdah.index_inputs(i), '%I'),
-                       howdah.hash_expression(i.indrelid), shard)
+                       howdah.position_expression(i.indrelid), shard)
         USING current_setting('howdah.index_batch')::bigint, id,
               (SELECT colocation FROM howdah.tables WHERE relation = i.indrelid);
     END LOOP;

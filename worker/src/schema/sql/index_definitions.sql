@@ -35,7 +35,7 @@ CREATE FUNCTION howdah.is_keyed(i pg_index, key int2) RETURNS boolean LANGUAGE s
 RETURN EXISTS (
     SELECT FROM generate_series(0, (i).indnkeyatts - 1) n
     LEFT JOIN pg_constraint c ON (c.conrelid, c.conindid, c.contype) = ((i).indrelid, (i).indexrelid, 'x')
-    WHERE (i).indkey[n] = key
+    WHERE (i).indkey[n] = key AND NOT howdah.is_appended((i).indrelid)
       AND NOT EXISTS (SELECT FROM pg_collation WHERE oid = (i).indcollation[n] AND NOT collisdeterministic)
       AND (c.oid IS NULL OR (SELECT oprcanhash FROM pg_operator WHERE oid = c.conexclop[n + 1])));
 

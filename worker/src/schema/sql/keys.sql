@@ -53,7 +53,3 @@ BEGIN
     END IF;
     RETURN family;
 END $$;
-
-CREATE FUNCTION howdah.hash_expression(relation oid) RETURNS text LANGUAGE sql STABLE
-RETURN (SELECT howdah.column_list(t.relation, ARRAY[t.key], 'coalesce(howdah.hash(%I), 0)')
-        FROM howdah.tables t WHERE t.relation = hash_expression.relation);

@@ -10,7 +10,7 @@ RETURN (SELECT CASE
             WHEN source.key IS NULL AND target.key IS NULL THEN 'whole'
             WHEN source.relation IS NULL OR target.relation IS NULL THEN 'pending'
             WHEN target.key IS NULL THEN 'sharded'
-            WHEN source.colocation = target.colocation
+            WHEN source.colocation = target.colocation AND NOT howdah.is_appended(source.relation)
                  AND (c).conkey[array_position((c).confkey, target.key)] = source.key THEN 'sharded'
             ELSE 'impossible' END
         FROM (SELECT) one
@@ -40,7 +40,7 @@ BEGIN
                 'Co-locate the tables and pair their distribution columns in the key, or use a reference table.');
         END IF;
         SELECT a.* INTO key FROM howdah.tables t JOIN pg_attribute a ON (a.attrelid, a.attnum) = (t.relation, t.key)
-        WHERE t.relation = c.conrelid AND t.key = ANY (c.conkey);
+        WHERE t.relation = c.conrelid AND t.key = ANY (c.conkey) AND NOT howdah.is_appended(t.relation);
         CONTINUE WHEN NOT FOUND;
         -- SET NULL on a NOT NULL column fails as it would on one server, before any row could be misplaced.
         sets_key := (c.confdeltype = 'd' OR c.confdeltype = 'n' AND NOT key.attnotnull)
@@ -71,9 +71,10 @@ CREATE FUNCTION howdah.check_distributed_table(t howdah.tables) RETURNS void LAN
 DECLARE
     trigger name;
 BEGIN
-    IF howdah.key_family(t.relation, t.key) <> t.key_family THEN
+    IF howdah.key_family(t.relation, t.key) <> t.key_family
+        OR (t.layout -> 'Range') - 'values' <> howdah.key_order(t.relation, t.key) THEN
         PERFORM howdah.refuse(
-            format('the distribution column of table "%s" cannot change to a type that hashes differently',
+            format('the distribution column of table "%s" cannot change to a type that hashes or sorts differently',
                    howdah.name_of(t.relation)),
             'Copy the rows into a new distributed table that has the new type.');
     END IF;

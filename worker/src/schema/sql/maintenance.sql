@@ -62,7 +62,8 @@ CALL howdah.make_exact('howdah.try_index');
 
 -- The statements that build and drop an index concurrently on each of this group's shards and, outside home, its shell.
 -- The index of a shell or shard that has the name already is the remains of an attempt that was cut short.
-CREATE FUNCTION howdah.index_builds(table_name text, name text, definition text) RETURNS TABLE (build text, undo text)
+CREATE FUNCTION howdah.index_builds(table_name text, name text, definition text, only_missing boolean)
+RETURNS TABLE (build text, undo text)
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
@@ -72,7 +73,9 @@ BEGIN
     FROM (SELECT shard, id FROM howdah.shards WHERE relation = howdah.find(table_name)
           UNION ALL
           SELECT howdah.find(table_name), NULL WHERE NOT howdah.is_home()) s
-    JOIN pg_class c ON c.oid = s.shard ORDER BY s.id;
+    JOIN pg_class c ON c.oid = s.shard
+    WHERE NOT (only_missing AND EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND howdah.name_of(indexrelid) = name))
+    ORDER BY s.id;
 END $$;
 
 CREATE FUNCTION howdah.adopt_indexes(key text, table_name text) RETURNS void

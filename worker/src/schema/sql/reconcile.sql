@@ -110,9 +110,13 @@ CREATE FUNCTION howdah.reconcile_columns(shell oid, conversions jsonb, fills jso
 LANGUAGE plpgsql AS $$
 DECLARE
     model oid := howdah.model_shard(shell);
+    renames text[] := howdah.column_renames(shell, model);
+    layout text[];
 BEGIN
-    PERFORM howdah.on_shards(shell, howdah.column_renames(shell, model));
-    PERFORM howdah.on_shards(shell, howdah.column_layout(shell, model, conversions, fills), path);
+    PERFORM howdah.on_shards(shell, renames);
+    layout := howdah.column_layout(shell, model, conversions, fills);
+    PERFORM howdah.on_shards(shell, layout, path);
+    PERFORM howdah.break_seals(shell) WHERE cardinality(renames || layout) > 0;
     PERFORM howdah.on_shards(shell, howdah.column_properties(shell, model), path);
 END $$;
 

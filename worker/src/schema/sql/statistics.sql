@@ -67,7 +67,7 @@ BEGIN
         SELECT json_build_object(
             'name', given, 'id', t.relation::bigint, 'is_reference', t.key IS NULL,
             'key', (SELECT attname FROM pg_attribute
-                    WHERE (attrelid, attnum) = (t.relation, t.key) AND t.key_family IS NOT NULL),
+                    WHERE (attrelid, attnum) = (t.relation, t.key) AND NOT howdah.is_appended(t.relation)),
             'numbers', (SELECT coalesce(json_object_agg(attname, attnum), '{}') FROM pg_attribute
                         WHERE attrelid = t.relation AND attnum > 0 AND NOT attisdropped),
             'rows', coalesce(own.rows, 0),

@@ -92,7 +92,8 @@ impl Split<'_, '_, '_> {
     fn counts_keys(&self) -> bool {
         let (query, key) = (self.planner.query, self.driver.key);
         let top = &query.levels[TOP];
-        let is_of_key = |call: &&FuncCall| key.is_some() && nodes(&call.args).next().and_then(|it| query.var(it)) == key;
+        let is_of_key =
+            |call: &&FuncCall| key.is_some() && nodes(&call.args).next().and_then(|it| query.var(it)) == key;
         !top.has_grouping_sets && top.aggregates.iter().filter(|call| call.agg_distinct).all(is_of_key)
     }
 
@@ -138,7 +139,8 @@ impl Split<'_, '_, '_> {
     /// Exact numbers have exact sums. For floating-point ones those are NULL, and PostgreSQL's own state counts.
     fn spread(&mut self, name: &str, call: &FuncCall) -> Option<String> {
         let operands = self.operands(call)?;
-        let [exact, inexact] = ["exact", "inexact"].map(|it| sql!["howdah.", it, "(", operands.arguments[0].clone(), ")"]);
+        let [exact, inexact] =
+            ["exact", "inexact"].map(|it| sql!["howdah.", it, "(", operands.arguments[0].clone(), ")"]);
         let square = sql![exact.clone(), " OPERATOR(pg_catalog.*) ", exact.clone()];
         let sums = [("pg_catalog.count", exact.clone()), ("pg_catalog.sum", exact), ("pg_catalog.sum", square)];
         let sums = sums.map(|(function, value)| self.merged(operands.call(function, value), "howdah.sum"));
@@ -155,7 +157,8 @@ impl Split<'_, '_, '_> {
             return None;
         }
         // Its other functions are in the same schema.
-        let (name, schema) = tree::strings(&call.funcname).split_last().map(|(name, rest)| (*name, rest.last().copied()))?;
+        let (name, schema) =
+            tree::strings(&call.funcname).split_last().map(|(name, rest)| (*name, rest.last().copied()))?;
         let schema = schema.map(|schema| crate::identifier(schema) + ".").unwrap_or_default();
         match (extension, name, call.args.len()) {
             ("hll", "hll_add_agg" | "hll_union_agg", _) => Some(self.merged(whole, &format!("{schema}hll_union_agg"))),

@@ -53,8 +53,10 @@ impl Split<'_, '_, '_> {
         });
         let own = sql!["SELECT ", low, ", ", high, " FROM ", values.clone()];
         let own = inputs::whole(pushdown::on_shards(self.planner, self.driver, own), vec!["low".into(), "high".into()]);
-        let end = |name, order| sql!["(SELECT ", name, " FROM ", Part::Input(0), " AS own ORDER BY 1", order, " LIMIT 1)"];
-        let ends = sql!["(SELECT ", end("low", ""), ", ", end("high", " DESC NULLS LAST"), " OFFSET 0) AS ends (low, high)"];
+        let end =
+            |name, order| sql!["(SELECT ", name, " FROM ", Part::Input(0), " AS own ORDER BY 1", order, " LIMIT 1)"];
+        let ends =
+            sql!["(SELECT ", end("low", ""), ", ", end("high", " DESC NULLS LAST"), " OFFSET 0) AS ends (low, high)"];
         let clamped = "least(greatest(value, low), high)";
         // Interpolation may need one value beyond an end.
         let (stand_in, sides) = match is_continuous {

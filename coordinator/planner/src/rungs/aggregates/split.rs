@@ -114,9 +114,8 @@ impl<'p, 'q, 'a> Split<'p, 'q, 'a> {
         let query = self.planner.query;
         let computed = || self.groups.iter().map(|(node, ..)| *node).filter(|node| query.var(node).is_none());
         let references: Vec<_> = computed().flat_map(|node| query.references_in(node)).collect();
-        let holds_another = |node| {
-            tree::contains(node, |inner| !std::ptr::eq(inner, node) && self.group_position(inner).is_some())
-        };
+        let holds_another =
+            |node| tree::contains(node, |inner| !std::ptr::eq(inner, node) && self.group_position(inner).is_some());
         references.windows(2).all(|pair| pair[0].node.fields.len() == pair[1].node.fields.len())
             && !computed().any(holds_another)
     }
@@ -124,7 +123,13 @@ impl<'p, 'q, 'a> Split<'p, 'q, 'a> {
     /// The statement's `WITH`, a select list, and its `FROM` and `WHERE`.
     pub fn select_on_shards(&self, list: Sql) -> Sql {
         let (edits, clauses) = (&self.planner.on_shards, self.clauses);
-        sql![edits.render_clauses(0..clauses.select + 1), " ", list, " ", edits.render_clauses(clauses.from..clauses.group)]
+        sql![
+            edits.render_clauses(0..clauses.select + 1),
+            " ",
+            list,
+            " ",
+            edits.render_clauses(clauses.from..clauses.group)
+        ]
     }
 
     pub fn on_shards(&self) -> Sql {
@@ -158,7 +163,9 @@ impl<'p, 'q, 'a> Split<'p, 'q, 'a> {
             true => sql![" ", edits.render_clauses(clauses.group..clauses.having)],
             false => group_by(self.groups.iter().map(|&(.., position)| name(position))).into(),
         };
-        for (span, sql) in [(0..clauses.select + 1, "SELECT".into()), (clauses.from..clauses.having, sql!["FROM ", part, groups])] {
+        for (span, sql) in
+            [(0..clauses.select + 1, "SELECT".into()), (clauses.from..clauses.having, sql!["FROM ", part, groups])]
+        {
             edits.forget(span.clone());
             edits.replace(span, sql);
         }

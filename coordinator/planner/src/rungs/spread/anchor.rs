@@ -44,8 +44,7 @@ pub fn all<'a>(subject: &Subject<'_, '_, 'a>) -> Vec<Anchor<'a>> {
     joined.extend((0..query.levels.len()).flat_map(|level| full_join_columns(query, level)));
     let regrouped = regrouped_columns(query);
     joined.extend(regrouped.iter().map(|&var| vec![var]));
-    joined
-        .retain(|columns| columns.iter().all(|&var| query.hashed_column(var).is_some() && can_send(query, var.item)));
+    joined.retain(|columns| columns.iter().all(|&var| query.hashed_column(var).is_some() && can_send(query, var.item)));
     joined.sort_unstable();
     joined.dedup();
     for columns in joined {
@@ -80,7 +79,8 @@ fn regrouped_columns(query: &Query) -> Vec<Var> {
 
 /// Whether rows that are sent by the hash of a column arrive at the shards that have the equal keys.
 pub fn can_receive(query: &Query, table: Sharded, by: Var) -> bool {
-    table.is_hashed() && query.hashed_column(by).is_some_and(|it| family(it.base_type) == family(table.key_column().base_type))
+    table.is_hashed()
+        && query.hashed_column(by).is_some_and(|it| family(it.base_type) == family(table.key_column().base_type))
 }
 
 /// Whether an item can be read by itself, and its rows sent anywhere.

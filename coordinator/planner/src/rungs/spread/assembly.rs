@@ -3,7 +3,7 @@
 //! The inputs take the places of what moves, and the statement is then pushed down and merged like any other.
 
 use super::Subject;
-use super::anchor::{Anchor};
+use super::anchor::Anchor;
 use super::placement::{Move, Placement};
 use super::search::Goal;
 use super::sources::{Unit, listed, used_columns};

@@ -3,7 +3,6 @@
 //! A column is bounded by the values that pass its table's conditions, and so is every column that this bound reaches.
 
 use super::Subject;
-use super::anchor::hashed_column;
 use super::prices::READ;
 use super::sources::{Unit, name_in_from, own_conditions};
 use crate::analysis::{ItemId, Placement, Var};

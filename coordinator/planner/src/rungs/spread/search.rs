@@ -43,11 +43,14 @@ pub struct Planned {
 /// None where no right plan was found. The only errors are requests for facts.
 pub type Found<T> = Result<Option<T>, PlanError>;
 
+/// By a query's text.
+type Plans = HashMap<(String, Goal), Option<Rc<Planned>>>;
+
 pub struct Search<'s> {
     context: Context<'s>,
     supplies: &'s Supplies,
     pub prices: Prices,
-    known: RefCell<HashMap<(String, Goal), Option<Rc<Planned>>>>,
+    known: RefCell<Plans>,
     depth: Cell<usize>,
     statements: Cell<usize>,
     /// The user's aliases, and those of the subqueries that may give the groups or the first rows of each shard.

@@ -51,7 +51,7 @@ impl<'p, 's, 'q, 'a> Block<'p, 's, 'q, 'a> {
         let clauses = Clauses::within(query.statement, query.span_of_level(level).filter(|_| is_plain)?)?;
 
         let mut items = query.items_of(level);
-        let operands = nodes(&select.from_clause).map(|node| read_joins(query, level, node, &mut items));
+        let operands = nodes(&select.from_clause).map(|node| read_joins(query, node, &mut items));
         let joins = inner(operands.collect::<Option<_>>()?, conditions_in(query, child(&select.where_clause))?);
         let alias = |item: ItemId| {
             let name = query.items[item].alias;
@@ -225,15 +225,10 @@ fn has_plain_references(query: &Query, level: LevelId) -> bool {
 }
 
 /// `items` gives the level's items in the order of the text.
-fn read_joins(
-    query: &Query,
-    level: LevelId,
-    node: &NodeEnum,
-    items: &mut dyn Iterator<Item = ItemId>,
-) -> Option<Joins> {
+fn read_joins(query: &Query, node: &NodeEnum, items: &mut dyn Iterator<Item = ItemId>) -> Option<Joins> {
     let NodeEnum::JoinExpr(join) = node else { return items.next().map(Joins::Item) };
-    let left = read_joins(query, level, child(&join.larg)?, items)?;
-    let sides = [left, read_joins(query, level, child(&join.rarg)?, items)?];
+    let left = read_joins(query, child(&join.larg)?, items)?;
+    let sides = [left, read_joins(query, child(&join.rarg)?, items)?];
     let mut conditions = conditions_in(query, child(&join.quals))?;
     conditions.extend(using_conditions(query, join, &sides)?);
     let kind = match join.jointype() {

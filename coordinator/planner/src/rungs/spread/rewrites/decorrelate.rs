@@ -7,7 +7,6 @@ use crate::analysis::{LevelId, Query, Reference, Test, calls};
 use crate::locality::equalities;
 use crate::rewrite::keep_label;
 use crate::rungs::inputs::where_clause;
-use crate::rungs::spread::anchor::hashed_column;
 use crate::syntax::clauses::Clauses;
 use crate::syntax::tree::{self, child, nodes};
 use pg_query::NodeEnum;
@@ -65,7 +64,8 @@ fn decorrelate(block: &Block, level: LevelId) -> Option<String> {
             (1, &[(a, b)]) if is_between_columns(node) => {
                 let written = query.references_in(node).into_iter().find(|reference| !is_outer(reference))?;
                 let (inner, outer) = if query.is_inside(a.item, level) { (a, b) } else { (b, a) };
-                hashed_column(query, inner)
+                query
+                    .hashed_column(inner)
                     .filter(|it| Some(it.collation) == query.origin(outer).map(|it| it.collation))?;
                 pairs.push((statement.slice(query.span_of(written)), outer));
             }

@@ -15,7 +15,6 @@ use crate::rungs::inputs::where_clause;
 use crate::rungs::merge_rows::{Limit, direction};
 use crate::rungs::probes::joined_columns;
 use crate::rungs::spread::Subject;
-use crate::rungs::spread::anchor::hashed_column;
 use crate::rungs::spread::sources::{has_plain_references, listed, name_in_from, own_conditions, used_columns};
 use crate::syntax::clauses::Clauses;
 use crate::syntax::splice::Edits;
@@ -130,7 +129,7 @@ impl<'p, 's, 'q, 'a> Pairs<'p, 's, 'q, 'a> {
         let is_usable = own.nullable_from.is_none() && relation.may_select && !is_grouped;
         let key = relation.primary_key.iter().map(|&number| {
             let var = Var { item: self.outer, column: relation.column_numbered(number)? };
-            hashed_column(query, var).map(|_| var)
+            query.hashed_column(var).map(|_| var)
         });
         let key: Vec<_> = key.collect::<Option<_>>()?;
         (is_usable && is_named(self.inner) && is_named(self.outer) && !key.is_empty()).then_some(key)
