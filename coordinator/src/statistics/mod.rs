@@ -6,6 +6,8 @@
 mod combine;
 mod seals;
 
+pub use seals::seal_analysed;
+
 use crate::Coordinator;
 use crate::executor::{Call, Executor};
 use combine::Part;
@@ -125,7 +127,11 @@ pub async fn after_analysis(executor: &mut Executor, tables: Option<Vec<String>>
             return Ok(());
         }
     }
-    seals::seal(executor, &tables).await
+    executor.transaction.analysed.extend(tables);
+    if !executor.in_transaction() {
+        seal_analysed(executor).await;
+    }
+    Ok(())
 }
 
 /// Takes each group's parts, with the home group's first.

@@ -50,8 +50,17 @@ pub async fn refresh(coordinator: &Coordinator, id: DatabaseId, database: &str) 
     Ok(())
 }
 
-/// Seals the shards of these tables that nobody is writing. It commits apart from the session's transaction.
-pub async fn seal(executor: &mut Executor, tables: &[String]) -> SqlResult<()> {
+/// Follows the transaction of an `ANALYZE`, whose locks would be in the way. A shard that it misses is sealed later.
+pub async fn seal_analysed(executor: &mut Executor) {
+    let tables = std::mem::take(&mut executor.transaction.analysed);
+    if let Err(error) = seal(executor, &tables).await {
+        executor.quiesce().await;
+        tracing::warn!("cannot yet seal shards: {error}");
+    }
+}
+
+/// It passes over the shards that are being written.
+async fn seal(executor: &mut Executor, tables: &[String]) -> SqlResult<()> {
     let names = quote::array(tables.iter().map(|name| Some(name.as_str())));
     let step =
         Call::internal("SELECT howdah.seal_tables($1, $2, $3)").bind(&executor.catalog().cluster_key.0).bind(names);
@@ -62,12 +71,12 @@ pub async fn seal(executor: &mut Executor, tables: &[String]) -> SqlResult<()> {
             call.into_work(group).statements.into_iter().chain([fixed("COMMIT")])
         });
         let member = Member::new(executor.open_lease(group, Holding::Apart)?, group, Origin::Planning);
-        executor.send_task(&member, Box::new(Task { statements: steps.collect(), release: true, ..Task::default() }));
+        executor.send_task(
+            &member,
+            Box::new(Task { statements: steps.collect(), release: true, shards: u64::MAX, ..Task::default() }),
+        );
         members.push(member);
     }
     executor.drain(&mut Flight::of(members)).await?;
-    if let Err(error) = refresh(executor.coordinator(), executor.database(), &executor.database_name()).await {
-        tracing::warn!("cannot yet record the bounds of shards: {error}");
-    }
-    Ok(())
+    refresh(executor.coordinator(), executor.database(), &executor.database_name()).await
 }

@@ -39,6 +39,9 @@ impl Executor {
         if outcome.is_ok() {
             self.commit_readers().await;
             self.end_transaction();
+            if !self.transaction.analysed.is_empty() {
+                Box::pin(crate::statistics::seal_analysed(self)).await;
+            }
         } else {
             self.quiesce().await;
             self.roll_back().await;

@@ -43,6 +43,8 @@ pub struct Transaction {
     pub settings_at_start: Arc<Settings>,
     pub setting_changes: SettingChanges,
     pub scratch_leases: Vec<LeaseId>,
+    /// The tables that it has run `ANALYZE` on.
+    pub analysed: Vec<String>,
     isolation: Option<Isolation>,
     /// The one group of a serializable transaction.
     serial_group: Option<GroupId>,
@@ -110,6 +112,7 @@ impl Transaction {
             settings_at_start: settings,
             setting_changes: SettingChanges::default(),
             scratch_leases: Vec::new(),
+            analysed: Vec::new(),
             isolation: None,
             serial_group: None,
             history: Vec::new(),
@@ -122,6 +125,7 @@ impl Transaction {
     pub fn renew(&mut self, id: TransactionId, settings: Arc<Settings>) {
         (self.id, self.settings_at_start, self.setting_changes) = (id, settings, SettingChanges::default());
         (self.time, self.has_own_names) = (None, false);
+        self.analysed.clear();
     }
 
     pub fn is_open(&self) -> bool {

@@ -74,6 +74,7 @@ pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -
         // The planner's settings, which every session shows to its coordinator.
         Setting::new("howdah.count_distinct_error_rate", "0"),
         Setting::new("howdah.join_strategy", "auto"),
+        Setting::new("howdah.max_shard_size", "1GB"),
     ];
     settings.extend(config.settings.iter().cloned());
     settings

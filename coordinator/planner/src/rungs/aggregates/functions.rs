@@ -123,7 +123,7 @@ impl Split<'_, '_, '_> {
     }
 
     /// The size of a HyperLogLog sketch, whose standard error is 1.04 over the root of its registers.
-    fn register_bits(&self) -> Option<u32> {
+    pub fn register_bits(&self) -> Option<u32> {
         let rate: f64 = self.planner.query.context.setting(ERROR_RATE).trim().parse().ok()?;
         let bits = (2.0 * (1.04 / rate).log2()).ceil().max(6.0);
         // A larger one would be no cheaper than the values.

@@ -43,12 +43,14 @@ pub fn plan(planner: &Planner, driver: &Driver, is_spread: bool) -> Option<Step>
     let is_hashable = |var: &Var| query.hashed_column(*var).is_some();
     let mut groups = top.group.iter().filter_map(|term| term.var).filter(is_hashable);
     let by_group = groups.clone().find(|&var| groups_by(query, TOP, Some(var))).filter(|_| scale.divides);
-    let by_value = counted_column(planner).filter(|var| scale.divides && is_hashable(var));
+    // A coarser grouping set would count a value once for each finer one.
+    let by_value = counted_column(planner).filter(|var| scale.divides && is_hashable(var) && !top.has_grouping_sets);
     // The groups are the better choice if they are many, because they can then be finished where they meet.
     let has_few_groups = groups.next().is_none() || Estimates::new(query).groups(TOP) < FEW_ROWS;
     let by_value = by_value.filter(|&var| Some(var) != driver.key && (has_few_groups || by_group.is_none()));
 
     let mut split = Split::new(planner, driver, &clauses);
+    let by_value = by_value.filter(|_| split.register_bits().is_none());
     (split.counts_in_buckets, split.may_read_twice) = (by_value.is_some(), is_spread && scale.has_many_rows);
     split.rewrite_statement()?;
     if split.columns.is_empty() && split.percentiles.is_empty() {
