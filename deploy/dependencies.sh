@@ -59,6 +59,15 @@ install_test_dependencies() {
     local missing=()
     has shellcheck || missing+=(shellcheck)
     install_dependencies "${missing[@]}"
+    # The tests use the newest PostgreSQL that Debian has installed.
+    local version
+    version=$(find /usr/lib/postgresql -path '*/bin/initdb' 2>/dev/null | cut -d/ -f5 | sort -n | tail -1) || true
+    missing=()
+    if [[ -n $version ]]; then
+        [[ -e /usr/share/postgresql/$version/extension/postgis.control ]] || missing+=("postgresql-$version-postgis-3")
+        [[ -e /usr/share/postgresql/$version/extension/hll.control ]] || missing+=("postgresql-$version-hll")
+    fi
+    install_packages "${missing[@]}"
     cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
     cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 }

@@ -38,6 +38,10 @@ async fn spatial_queries_use_the_index_and_the_cores() {
     let (plan, moved) = run(&mut both, include_str!("../workloads/spatial/nearest.query")).await;
     assert!(plan.contains("sites_geom_idx") && moved <= 8 * 10, "{plan}");
 
+    let extent =
+        "SELECT ST_AsEWKB(ST_Extent(geom)::geometry), ST_NumGeometries(ST_Union(geom)) FROM sites WHERE id < 2000";
+    assert_eq!(run(&mut both, extent).await.1, 8);
+
     const PARALLEL: &str = "Workers Planned";
     for sql in
         [include_str!("../workloads/spatial/target_list.query"), include_str!("../workloads/spatial/filter.query")]

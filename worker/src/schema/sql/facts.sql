@@ -108,7 +108,7 @@ BEGIN
         RETURN '{}';
     END IF;
     RETURN howdah.called_by('pg_constraint', ARRAY(SELECT oid FROM pg_constraint WHERE contypid = ANY (types)))
-        || howdah.called_by('pg_type', types)
+        || howdah.called_by('pg_type', ARRAY(SELECT oid FROM pg_type WHERE oid = ANY (types) AND typtype = 'd'))
         || ARRAY(SELECT castfunc FROM pg_cast WHERE casttarget = ANY (types));
 END $$;
 
