@@ -3,7 +3,7 @@
 use howdah_integration_tests::{Comparison, Connection, Psql, Twins, tpch};
 use serde_json::Value;
 
-const STRATEGIES: [&str; 4] = ["auto", "broadcast", "repartition", "gather"];
+pub const STRATEGIES: [&str; 4] = ["auto", "broadcast", "repartition", "gather"];
 const JOIN: &str = "SELECT count(*), max(b.name || s.note) FROM sales s JOIN buyers b USING (buyer)";
 
 macro_rules! workload {

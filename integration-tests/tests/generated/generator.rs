@@ -1,26 +1,34 @@
-//! Random statements over small tables of every kind, against one PostgreSQL. They aim at the planner's reasoning about
-//! which rows are in which shard, so most conditions compare keys, and keys repeat and may be NULL.
-//!
-//! `HOWDAH_SEEDS=n` tries more than the first few hundred.
+//! Writes random statements. They aim at the planner's reasoning about which rows are in which shard, so most conditions
+//! compare keys, and keys repeat and may be NULL.
 
-use howdah_integration_tests::Twins;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-const SEEDS: u64 = 600;
+/// Co-located ones are the likeliest.
+const READ: [&str; 16] = [
+    "a",
+    "a",
+    "a",
+    "b",
+    "b",
+    "b",
+    "ranged",
+    "ranged",
+    "beside",
+    "beside",
+    "appended",
+    "appended",
+    "copied",
+    "copied",
+    "elsewhere",
+    "whole",
+];
+pub const WRITTEN: [&str; 6] = ["a", "b", "ranged", "appended", "elsewhere", "whole"];
 
-const TABLES: &str = "
-    SET citus.shard_count = 3;
-    CREATE TABLE a (k int, v int); CREATE TABLE b (k bigint, v int); CREATE TABLE elsewhere (k int, v int);
-    CREATE TABLE copied (k int, v int); CREATE TABLE whole (k int, v int);
-    SELECT create_distributed_table('a', 'k'), create_distributed_table('b', 'k', colocate_with => 'a'),
-           create_distributed_table('elsewhere', 'k', shard_count => 2), create_reference_table('copied');
-    INSERT INTO a VALUES (1, 1), (1, 2), (2, 1), (3, NULL), (4, 3), (6, 2), (NULL, 1), (NULL, NULL);
-    INSERT INTO b VALUES (1, 2), (2, 2), (2, 3), (3, 1), (5, NULL), (6, 6), (NULL, 4);
-    INSERT INTO elsewhere VALUES (1, 3), (2, NULL), (4, 1), (5, 2), (NULL, 2);
-    INSERT INTO copied VALUES (1, 1), (2, 3), (3, 3), (7, 2), (NULL, 5);
-    INSERT INTO whole VALUES (1, 2), (4, 4), (8, NULL)";
+pub fn statement(seed: u64) -> String {
+    Generator { random: StdRng::seed_from_u64(seed), aliases: 0 }.statement()
+}
 
 /// Every relation that it makes has the columns `k` and `v`.
 struct Generator {
@@ -49,18 +57,24 @@ impl Generator {
     /// It tests a column of `own`, perhaps against one of `all`.
     fn condition(&mut self, own: &[String], all: &[String], depth: u32) -> String {
         let (column, constant) = (self.column(own), 1 + self.below(6));
-        match self.below(if depth == 0 { 8 } else { 16 }) {
+        match self.below(if depth == 0 { 11 } else { 20 }) {
             0..=3 => format!("{column} = {}", self.column(all)),
             4 | 5 => format!("{column} = {constant}"),
             6 => format!("{column} IN ({constant}, {})", 1 + self.below(6)),
-            7 => format!("{column} {}", self.pick(&["IS NULL", "IS NOT NULL", "> 2", "IS DISTINCT FROM 1"])),
-            8..=10 => {
+            7 => format!("{column} {}", self.pick(&["IS NULL", "IS NOT NULL", "IS DISTINCT FROM 1"])),
+            8 | 9 => format!("{column} {} {constant}", self.pick(&["<", "<=", ">", ">=", "BETWEEN 3 AND"])),
+            10 => format!("{column} {} {}", self.pick(&["<", "<>", "= 1 +"]), self.column(all)),
+            11..=13 => {
                 let operator = self.pick(&["AND", "AND", "OR"]);
                 format!("({} {operator} {})", self.condition(own, all, depth - 1), self.condition(own, all, depth - 1))
             }
-            11 | 12 => format!("{} ({})", self.pick(&["EXISTS", "NOT EXISTS"]), self.select(all, depth - 1)),
-            13 if own == all => {
-                let table = self.pick(&["a", "b", "elsewhere", "whole"]);
+            14 | 15 => format!("{} ({})", self.pick(&["EXISTS", "NOT EXISTS"]), self.select(all, depth - 1)),
+            16 => {
+                let inner = self.select(all, depth - 1);
+                format!("{column} >= (SELECT {}(v) FROM ({inner}) s)", self.pick(&["avg", "count", "max"]))
+            }
+            17 if own == all => {
+                let table = self.pick(&WRITTEN);
                 let (test, count) = if self.below(2) == 0 { ("=", 1) } else { ("IN", 3) };
                 format!("{column} {test} (SELECT {} FROM {table} ORDER BY 1 LIMIT {count})", self.pick(&["k", "v"]))
             }
@@ -75,9 +89,7 @@ impl Generator {
     fn item(&mut self, lateral: &[String], depth: u32) -> (String, Vec<String>) {
         let alias = self.alias();
         let text = match self.below(if depth == 0 { 4 } else { 7 }) {
-            0..=3 => {
-                self.pick(&["a", "a", "a", "a", "b", "b", "b", "b", "copied", "copied", "elsewhere", "whole"]).into()
-            }
+            0..=3 => self.pick(&READ).into(),
             4 => {
                 let (join, aliases) = self.join(depth - 1);
                 return (format!("({join})"), aliases);
@@ -94,10 +106,31 @@ impl Generator {
         let (right, after) = self.item(if ["", "LEFT"].contains(&kind) { &before } else { &[] }, depth);
         let mut on = format!("{} = {}", self.column(&before), self.column(&after));
         let all = [before, after].concat();
+        if kind != "FULL" && self.below(8) == 0 {
+            on = on.replace('=', self.pick(&["<", "<>", "+ 1 ="]));
+        }
         if kind != "FULL" && self.below(3) == 0 {
             on += &format!(" AND {}", self.condition(&all, &all, 0));
         }
         (format!("{left} {kind} JOIN {right} ON {on}"), all)
+    }
+
+    /// An `int` that does not depend on the order of the rows.
+    fn aggregate(&mut self, value: &str) -> String {
+        let call = self.pick(&[
+            "count(*)",
+            "count($)",
+            "count(DISTINCT $)",
+            "sum($)",
+            "sum(DISTINCT $)",
+            "sum($) FILTER (WHERE $ > 1)",
+            "max($)",
+            "avg($)",
+            "stddev($)",
+            "percentile_disc(0.5) WITHIN GROUP (ORDER BY $)",
+            "percentile_cont(0.25) WITHIN GROUP (ORDER BY $)",
+        ]);
+        format!("{}::int", call.replace('$', value))
     }
 
     fn select(&mut self, outer: &[String], depth: u32) -> String {
@@ -111,14 +144,18 @@ impl Generator {
         }
         let (k, v, rows) =
             (self.column(&own), self.column(&own), format!("FROM {from} WHERE {}", conditions.join(" AND ")));
-        let aggregate = self.pick(&["count(", "count(DISTINCT ", "sum(", "max("]);
-        let select = match self.below(14) {
-            0 | 1 => format!("SELECT {k} AS k, {aggregate}{v})::int AS v {rows} GROUP BY 1"),
-            2 => format!("SELECT min({k}) AS k, {aggregate}{v})::int AS v {rows}"),
-            3 => format!("SELECT {k} AS k, count(*)::int AS v {rows} GROUP BY ROLLUP ({k})"),
+        let (aggregate, other) = (self.aggregate(&v), self.column(&own));
+        let select = match self.below(18) {
+            0 | 1 | 8 => format!("SELECT {k} AS k, {aggregate} AS v {rows} GROUP BY 1"),
+            2 | 9 => format!("SELECT min({k}) AS k, {aggregate} AS v {rows}"),
+            3 => format!("SELECT {k} AS k, {aggregate} AS v {rows} GROUP BY ROLLUP ({k}, {other})"),
+            10 => format!("SELECT {k} AS k, {aggregate} AS v {rows} GROUP BY {other}, {k} HAVING count(*) > 1"),
             4 => format!("SELECT DISTINCT {k} AS k, {v} AS v {rows}"),
             5 => format!("SELECT DISTINCT ON (1) {k} AS k, {v} AS v {rows} ORDER BY 1, 2"),
-            6 => format!("SELECT {k} AS k, count(*) OVER (PARTITION BY {v})::int AS v {rows}"),
+            6 => {
+                let window = self.pick(&["count(*)", "rank()", "sum($)"]).replace('$', &k);
+                format!("SELECT {k} AS k, {window} OVER (PARTITION BY {v} ORDER BY {other})::int AS v {rows}")
+            }
             7 if depth > 0 => {
                 let inner = self.select(&own, depth - 1);
                 format!("SELECT {k} AS k, (SELECT count(*)::int FROM ({inner}) s) AS v {rows}")
@@ -142,7 +179,7 @@ impl Generator {
 
     /// What it stores does not depend on which of several matches comes first.
     fn write(&mut self, returning: bool) -> String {
-        let (table, alias) = (self.pick(&["a", "a", "b", "elsewhere", "whole"]), self.alias());
+        let (table, alias) = (self.pick(&WRITTEN), self.alias());
         let mut scope = vec![alias.clone()];
         let mut joined = None;
         if self.below(2) == 0 {
@@ -170,7 +207,7 @@ impl Generator {
 
     fn merge(&mut self) -> String {
         let (table, on) =
-            (self.pick(&["a", "b"]), self.pick(&["t.k = s.k", "t.k = s.k", "t.v = s.k", "t.k = s.v AND t.k = 2"]));
+            (self.pick(&WRITTEN[..4]), self.pick(&["t.k = s.k", "t.k = s.k", "t.v = s.k", "t.k = s.v AND t.k = 2"]));
         let matched = self.pick(&["UPDATE SET v = s.v", "DELETE", "DO NOTHING"]);
         let unmatched =
             self.pick(&["INSERT VALUES (s.k, s.v)", "INSERT VALUES (s.v, s.k)", "INSERT (v) VALUES (9)", "DO NOTHING"]);
@@ -182,8 +219,10 @@ impl Generator {
     }
 
     fn statement(&mut self) -> String {
-        match self.below(10) {
+        match self.below(15) {
             0..=4 => self.select(&[], 2),
+            10..=12 => self.select(&[], 1),
+            13 | 14 => self.select(&[], 0),
             5 | 6 => {
                 let returning = self.below(2) == 0;
                 self.write(returning)
@@ -201,34 +240,4 @@ impl Generator {
             ),
         }
     }
-}
-
-fn contents() -> String {
-    let tables = ["a", "b", "elsewhere", "whole"].map(|table| format!("SELECT '{table}', * FROM {table}"));
-    tables.join(" UNION ALL ")
-}
-
-#[tokio::test]
-async fn random_statements_get_postgres_answers() {
-    let seeds = std::env::var("HOWDAH_SEEDS").map_or(SEEDS, |count| count.parse().unwrap());
-    let twins = Twins::start().await;
-    let mut both = twins.connect().await;
-    both.execute(TABLES).await;
-    let (mut answered, mut failures) = (0, Vec::new());
-    for seed in 0..seeds {
-        let sql = Generator { random: StdRng::seed_from_u64(seed), aliases: 0 }.statement();
-        both.execute("BEGIN").await;
-        let outcome = match both.compare(&sql).await {
-            Ok(answer) if answer.error.is_none() && !sql.starts_with("SELECT") => both.compare(&contents()).await,
-            outcome => outcome,
-        };
-        match outcome {
-            Ok(answer) => answered += u64::from(answer.error.is_none()),
-            Err(difference) if difference.refused && !sql.starts_with("SELECT") => {}
-            Err(difference) => failures.push(format!("== seed {seed}\n{sql}\n{}", difference.explanation)),
-        }
-        both.execute("ROLLBACK").await;
-    }
-    assert!(failures.is_empty(), "{} of {seeds} statements differ\n\n{}\n", failures.len(), failures.join("\n\n"));
-    assert!(answered * 100 >= seeds * 95, "only {answered} of {seeds} statements had an answer");
 }
