@@ -33,6 +33,11 @@ BEGIN
                        part.given, part.wide, CASE part.wide WHEN 'float8' THEN 'NULL' ELSE '$1' END,
                        CASE part.wide WHEN 'float8' THEN '$1' ELSE 'NULL' END);
     END LOOP;
+    -- It widens `real` as avg does. Any other type it leaves alone, so PostgreSQL adds it up once for sum and avg.
+    FOR part IN SELECT unnest('{int2,int4,int8,numeric,float4,float8,interval}'::text[]) AS type LOOP
+        EXECUTE format('CREATE FUNCTION howdah.summand(%s) RETURNS %s IMMUTABLE PARALLEL SAFE RETURN $1',
+                       part.type, replace(part.type, 'float4', 'float8'));
+    END LOOP;
     FOR part IN SELECT unnest('{float8,interval}'::text[]) AS type LOOP
         -- The first converts as percentile_cont does. The second picks the value that stands for a side of its range.
         EXECUTE format('CREATE FUNCTION howdah.continuous(%1$s) RETURNS %1$s IMMUTABLE PARALLEL SAFE RETURN $1;

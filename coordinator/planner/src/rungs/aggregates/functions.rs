@@ -30,9 +30,8 @@ impl Operands {
     }
 }
 
-/// The product widens `real` as `avg` does, and changes nothing else.
 fn widened(value: impl Into<Sql>) -> Sql {
-    sql!["(", value, ") OPERATOR(pg_catalog.*) 1"]
+    sql!["howdah.summand(", value, ")"]
 }
 
 fn quotient(sum: &str, count: &str) -> String {
