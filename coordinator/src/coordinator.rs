@@ -8,7 +8,6 @@ use crate::session::PlanCache;
 use futures::future::join_all;
 use hashlink::LruCache;
 use howdah_catalog::CatalogNode;
-use howdah_common::catalog::Catalog;
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::{CoordinatorId, DatabaseId, GroupId, TransactionId};
 use howdah_common::tls::NodeIdentity;
@@ -33,8 +32,7 @@ pub struct Coordinator {
     pub id: CoordinatorId,
     pub identity: NodeIdentity,
     pub catalog: CatalogNode,
-    /// The catalog after a schema change whose outcome is known here, but not yet to Raft.
-    pub settled_here: Mutex<Option<Arc<Catalog>>>,
+    pub settled_here: Mutex<Option<crate::schema_view::Settled>>,
     pub registry: Arc<Registry>,
     pub links: Links,
     pub plans: PlanCache,

@@ -17,13 +17,31 @@ const REPLICATION_LAG: Duration = Duration::from_millis(200);
 /// How long a pending change is left to its own coordinator. Asking for its outcome aborts it.
 const COMMIT_TIME: Duration = Duration::from_secs(5);
 
+/// A schema change whose outcome is known here, but not yet to Raft.
+pub struct Settled {
+    version: SchemaVersion,
+    committed: bool,
+    /// Raft's catalog when it was last looked at, and the same with the outcome.
+    views: Option<[Arc<Catalog>; 2]>,
+}
+
 impl Coordinator {
     pub fn view(&self) -> Arc<Catalog> {
         let replicated = self.catalog.current();
-        match &*self.settled_here.lock() {
-            Some(settled) if settled.schema_version > replicated.schema_version => settled.clone(),
-            _ => replicated,
-        }
+        let mut settled = self.settled_here.lock();
+        let Some(Settled { version, committed, views }) =
+            settled.as_mut().filter(|it| it.version > replicated.schema_version)
+        else {
+            return replicated;
+        };
+        // Raft may have taken other commands meanwhile, such as one that makes a co-location.
+        views.take_if(|[known, _]| !Arc::ptr_eq(known, &replicated));
+        let with_outcome = || {
+            let mut catalog = Catalog::clone(&replicated);
+            catalog.settle(*version, *committed);
+            [replicated.clone(), Arc::new(catalog)]
+        };
+        views.get_or_insert_with(with_outcome)[1].clone()
     }
 
     /// Returns once the view has a version that some worker has reached.
@@ -64,11 +82,9 @@ impl Coordinator {
     }
 
     fn settle_here(&self, version: SchemaVersion, committed: bool) {
-        let mut catalog = Catalog::clone(&self.catalog.current());
-        catalog.settle(version, committed);
         let mut settled = self.settled_here.lock();
-        settled.take_if(|known| known.schema_version < catalog.schema_version);
-        settled.get_or_insert_with(|| Arc::new(catalog));
+        settled.take_if(|known| known.version < version);
+        settled.get_or_insert(Settled { version, committed, views: None });
     }
 
     /// Waits for a pending change to end, and ends it if its own coordinator does not.

@@ -25,7 +25,7 @@ const TABLES: &str = "
     INSERT INTO b VALUES (1, 2), (2, 2), (2, 3), (3, 1), (5, NULL), (6, 6), (NULL, 4);
     INSERT INTO ranged VALUES (1, 4), (2, 2), (3, 1), (3, 3), (4, NULL), (6, 5), (NULL, 2);
     INSERT INTO beside VALUES (1, 1), (2, NULL), (2, 6), (4, 4), (5, 3), (NULL, NULL);
-    INSERT INTO appended VALUES (1, 2), (2, 2);
+    INSERT INTO appended VALUES (1, 2), (2, 2), (1, 1), (2, 1);
     INSERT INTO appended VALUES (2, 5), (3, NULL), (4, 4);
     INSERT INTO appended VALUES (6, 1), (NULL, 3), (4, 1);
     INSERT INTO elsewhere VALUES (1, 3), (2, NULL), (4, 1), (5, 2), (NULL, 2);

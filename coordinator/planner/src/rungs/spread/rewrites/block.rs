@@ -2,6 +2,7 @@
 
 use crate::analysis::{ItemId, LevelId, Meaning, Query, Source, Test, Var};
 use crate::identifier;
+use crate::locality::hash_alike;
 use crate::locality::pins::has_star;
 use crate::rewrite::{keep_label, relations};
 use crate::rungs::inputs::where_clause;
@@ -241,11 +242,15 @@ fn read_joins(query: &Query, node: &NodeEnum, items: &mut dyn Iterator<Item = It
     Some(Joins::Outer(kind, Box::new(sides), conditions))
 }
 
-/// None unless each merged column is exactly that of one side.
+/// None unless each merged column is exactly that of one side, or is used by nothing.
 fn using_conditions(query: &Query, join: &JoinExpr, [left, right]: &[Joins; 2]) -> Option<Vec<ConditionId>> {
     let form = |var| query.origin(var).filter(|it| it.deterministic).map(|it| (&it.full_type, it.collation));
+    let is_shown = |var: Var| {
+        query.items[var.item].starred || query.references.values().any(|it| it.meaning == Meaning::Widened(var))
+    };
+    let is_exact = |a, b| form(a) == form(b) || hash_alike(query, a, b) && !is_shown(a) && !is_shown(b);
     let is_own = |&index: &ConditionId| match query.conditions[index].test {
-        Test::Using(a, b) => left.has(a.item) && right.has(b.item) && form(a).is_some() && form(a) == form(b),
+        Test::Using(a, b) => left.has(a.item) && right.has(b.item) && form(a).and(form(b)).is_some() && is_exact(a, b),
         Test::Expression(_) => false,
     };
     let own: Vec<_> = (0..query.conditions.len()).filter(is_own).collect();
