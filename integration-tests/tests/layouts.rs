@@ -103,6 +103,11 @@ async fn an_append_table_fills_one_shard_after_another() {
     }
     counts.push(shard_count(&mut both.howdah, "log").await);
     assert!(counts[0] == 2 && counts.windows(2).all(|pair| (2..=4).contains(&(pair[1] - pair[0]))), "{counts:?}");
+    for call in ["open_shard('guess', 1, 1, 1, 0, '[]')", "watch_writes('guess', 'log', false)"] {
+        writer.assert_refused(&format!("SELECT howdah.{call}")).await;
+        let hidden = format!("DO $$ BEGIN EXECUTE $call$ SELECT howdah.{call} $call$; END $$");
+        assert_eq!(writer.howdah.error(&hidden).await.code, "42501");
+    }
     let places = "SELECT count(DISTINCT nodeport) FROM citus_shards WHERE table_name = 'log'::regclass";
     assert_eq!(both.howdah.value(places).await, "2");
 

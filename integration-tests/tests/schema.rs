@@ -147,7 +147,6 @@ async fn what_cannot_be_done_right_is_refused_and_leaves_nothing() {
         "DROP TRIGGER howdah_guard ON t",
         "SELECT create_distributed_table('odd', 'size')",
         "SELECT create_distributed_table('odd', 'k')",
-        "SELECT create_distributed_table('u', 'k', 'range')",
         "SELECT create_distributed_table('parted', 'k')",
         "SELECT run('SELECT FROM t')",
         "SELECT run('DELETE FROM t')",

@@ -75,9 +75,14 @@ fn column(samples: &[&Sample], rows: f64, is_key: bool) -> ColumnStatistics {
     points.sort_by(|one, other| one.0.total_cmp(&other.0));
 
     // A shard that covers a narrow range, as one filled in order of time does, has most of the rows in it.
-    let coverage = |sample: &Sample| match is_key {
-        true => 1.0,
-        false => (sample.rows / (rows * share_spanned(sample, &points))).min(1.0),
+    let coverage = |sample: &Sample| {
+        let others_seen = (sampled_rows * share_spanned(sample, &points) - sample.rows).max(0.0);
+        let others = others_seen * (rows - sample.rows).max(0.0) / (sampled_rows - sample.rows).max(1.0);
+        match is_key {
+            true => 1.0,
+            false if samples.len() == 1 => (sample.rows / rows).min(1.0),
+            false => sample.rows / (sample.rows + others),
+        }
     };
     let repeats = repeats(
         total(&|it| it.distinct) / sampled_values,

@@ -6,7 +6,7 @@ LATERAL (
                   g.entries)
     UNION ALL
     SELECT format('SELECT ARRAY[%s(%s), %s::text, ''1''] AS line FROM %s', howdah.index_part('entry', g.id),
-                  howdah.column_list(t.relation, howdah.index_inputs(i), '%I'), howdah.hash_expression(t.relation), shard::regclass)
+                  howdah.column_list(t.relation, howdah.index_inputs(i), '%I'), howdah.position_expression(t.relation), shard::regclass)
     FROM howdah.shards WHERE relation = t.relation) queries (query),
 pg_temp.lines(query) line
 WHERE line[1] IS NOT NULL

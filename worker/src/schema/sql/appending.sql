@@ -53,7 +53,7 @@ DECLARE
     builder text := format('howdah.build_shard_%s', shard_id);
     older oid[];
 BEGIN
-    PERFORM howdah.set_mode(key, 'reconcile');
+    PERFORM howdah.check_key(key), howdah.set_mode(key, 'reconcile');
     UPDATE howdah.tables SET open_shard = shard_id, grown_to = count WHERE colocation = table_id
     RETURNING relation INTO shell;
     IF shards <> '[]' THEN

@@ -28,7 +28,8 @@ DECLARE
 BEGIN
     -- The common types need no look-up.
     IF t.oid <> ALL ('{int2,int4,int8,numeric,float8,text,bool,date,timestamp,timestamptz,uuid}'::regtype[]) THEN
-        IF t.typname IN ('geometry', 'geography', 'raster') AND starts_with(howdah.extension_of('pg_type', t.oid), 'postgis') THEN
+        IF t.typname IN ('geometry', 'geography', 'raster')
+            AND starts_with(howdah.extension_of('pg_type', t.oid), 'postgis') THEN
             IF t.typname <> 'geometry' THEN
                 RETURN NULL;
             END IF;

@@ -45,7 +45,7 @@ END $$;
 CREATE FUNCTION howdah.watch_writes(key text, store regclass, watches boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET lock_timeout = 10 AS $$
 BEGIN
-    PERFORM howdah.set_mode(key, 'reconcile');
+    PERFORM howdah.check_key(key), howdah.set_mode(key, 'reconcile');
     EXECUTE format('LOCK TABLE %s IN SHARE ROW EXCLUSIVE MODE NOWAIT', store);
     DELETE FROM howdah.seals WHERE shard = store;
     DELETE FROM howdah.breaches WHERE shard = store;
@@ -66,8 +66,10 @@ EXCEPTION WHEN lock_not_available THEN
 END $$;
 
 -- For the types that have no min and max.
-CREATE FUNCTION howdah.lesser(anyelement, anyelement) RETURNS anyelement LANGUAGE sql IMMUTABLE STRICT AS 'SELECT least($1, $2)';
-CREATE FUNCTION howdah.greater(anyelement, anyelement) RETURNS anyelement LANGUAGE sql IMMUTABLE STRICT AS 'SELECT greatest($1, $2)';
+CREATE FUNCTION howdah.lesser(anyelement, anyelement) RETURNS anyelement LANGUAGE sql IMMUTABLE STRICT
+AS 'SELECT least($1, $2)';
+CREATE FUNCTION howdah.greater(anyelement, anyelement) RETURNS anyelement LANGUAGE sql IMMUTABLE STRICT
+AS 'SELECT greatest($1, $2)';
 CREATE AGGREGATE howdah.min(anyelement) (SFUNC = howdah.lesser, STYPE = anyelement);
 CREATE AGGREGATE howdah.max(anyelement) (SFUNC = howdah.greater, STYPE = anyelement);
 
@@ -142,7 +144,8 @@ CREATE FUNCTION howdah.seal_tables(key text, names text[], measures boolean) RET
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     stores oid[] := ARRAY(SELECT store FROM howdah.unsealed_shards() JOIN pg_class c ON c.oid = relation
-                          WHERE relation IN (SELECT howdah.find(unnest(names))) AND pg_has_role(session_user, relowner, 'MEMBER'));
+                          WHERE relation IN (SELECT howdah.find(unnest(names)))
+                            AND pg_has_role(session_user, relowner, 'MEMBER'));
 BEGIN
     IF measures THEN
         PERFORM howdah.measure_bounds(key, unnest(stores));
@@ -158,7 +161,8 @@ END;
 
 -- The seals that hold, with the bounds of those that are not `known`.
 CREATE FUNCTION howdah.list_seals(known bigint[]) RETURNS text LANGUAGE sql STABLE
-RETURN (SELECT coalesce(json_agg(json_build_object('table', t.home_id, 'shard', s.id, 'version', version,
-                                                   'columns', CASE WHEN version NOT IN (SELECT unnest(known)) THEN bounds END)), '[]')::text
+RETURN (SELECT coalesce(json_agg(json_build_object(
+            'table', t.home_id, 'shard', s.id, 'version', version,
+            'columns', CASE WHEN version NOT IN (SELECT unnest(known)) THEN bounds END)), '[]')::text
         FROM howdah.seals JOIN howdah.shards s USING (shard) JOIN howdah.tables t USING (relation)
         WHERE bounds IS NOT NULL AND NOT EXISTS (SELECT FROM howdah.breaches WHERE shard = s.shard));
