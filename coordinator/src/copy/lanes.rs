@@ -14,7 +14,7 @@ use howdah_common::ids::GroupId;
 use howdah_planner::CopyIn;
 
 /// What a group may have waiting, for each of its shards. An idle group is sent a batch once it has half as much.
-const BYTES_PER_SHARD: usize = 128 << 10;
+const BYTES_PER_SHARD: usize = 512 << 10;
 const MAX_BYTES_PER_GROUP: usize = 16 << 20;
 /// What a table with a foreign key to itself may be sent in one `COPY`, since none of it can go before the end.
 const MAX_HELD_BYTES: usize = 512 << 20;
