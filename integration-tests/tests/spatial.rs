@@ -1,7 +1,7 @@
 //! PostGIS on distributed tables.
 
 use crate::joins::{steps, total};
-use howdah_integration_tests::{Comparison, Twins};
+use howdah_integration_tests::{ClusterOptions, Comparison, Twins};
 
 const ZONES: u64 = 300;
 const SITES: u64 = 20_000;
@@ -23,7 +23,9 @@ async fn run(both: &mut Comparison, sql: &str) -> (String, u64) {
 
 #[tokio::test]
 async fn spatial_queries_use_the_index_and_the_cores() {
-    let twins = Twins::start().await;
+    // As on workers that have cores to spare.
+    let pg_settings = vec!["max_parallel_workers_per_gather=2".to_owned()];
+    let twins = Twins::start_with(ClusterOptions { pg_settings, ..Default::default() }).await;
     let mut both = twins.connect().await;
     both.execute(concat!("SET citus.shard_count = 8;", include_str!("../workloads/spatial/schema.sql"))).await;
     both.execute(include_str!("../workloads/spatial/distribute.sql")).await;

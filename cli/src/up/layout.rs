@@ -74,6 +74,9 @@ impl Layout {
             for peer in &peers {
                 command.option("--coordinator", peer);
             }
+            // The workers share this machine, and a read of many shards already runs in all of them.
+            let helpers = (std::thread::available_parallelism()?.get() / size.workers as usize).saturating_sub(1);
+            command.option("--pg-setting", format!("max_parallel_workers_per_gather={helpers}"));
             for setting in &config.settings {
                 command.option("--pg-setting", setting);
             }

@@ -60,6 +60,7 @@ impl fmt::Display for Setting {
 pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -> Vec<Setting> {
     let chosen = config.settings.iter().rfind(|setting| setting.name == "max_connections");
     let connections = chosen.map_or(DEFAULT_MAX_CONNECTIONS, |setting| &setting.value);
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut settings = vec![
         Setting::new("listen_addresses", if config.loopback_port.is_some() { "127.0.0.1" } else { "" }),
         Setting::new("port", port.to_string()),
@@ -69,6 +70,10 @@ pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -
         // The lock table is shared: with the defaults above it holds about 150,000 shards and indexes.
         Setting::new("max_locks_per_transaction", "256"),
         Setting::new("wal_level", "logical"),
+        // A group's shards are the branches of one statement, which can use only so many cores.
+        Setting::new("max_parallel_workers_per_gather", (cores - 1).max(2).to_string()),
+        Setting::new("max_parallel_workers", cores.max(8).to_string()),
+        Setting::new("max_worker_processes", cores.max(8).to_string()),
         // A statement has a copy of each expression for each shard, and compiling them all takes seconds.
         Setting::new("jit", "off"),
         // The planner's settings, which every session shows to its coordinator.
