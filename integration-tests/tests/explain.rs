@@ -37,5 +37,8 @@ async fn it_shows_what_moved_and_the_slowest_tasks_plan() {
 
     // It fails while rows are on their way.
     both.assert_same("INSERT INTO copied SELECT note, 1 / (id - 99999) FROM t; SELECT count(*) FROM copied").await;
+    // It is cancelled with its inputs in place, and its session goes on.
+    let endless = "SELECT count(*) FROM t a JOIN t b ON a.note < b.note";
+    both.assert_same(&format!("SET statement_timeout = '3s'; {endless}; RESET statement_timeout")).await;
     await_tidiness(&twins.cluster).await;
 }
