@@ -53,6 +53,11 @@ async fn many_groups_are_divided_without_being_told() {
     both.execute(median).await;
     assert!(total(&steps(&mut both.howdah, median).await, "Rows Moved") < 10_000);
 
+    // One bucket gets every row, and the other an empty scratch table.
+    let skewed =
+        "SELECT rank() OVER (PARTITION BY kind ORDER BY token), id FROM readings WHERE kind = 1 ORDER BY 1 LIMIT 3";
+    both.execute(&format!("SET howdah.join_strategy = repartition; {skewed}; RESET howdah.join_strategy")).await;
+
     let session = &mut both.howdah;
     session.execute("SET howdah.count_distinct_error_rate = 0.02").await;
     for (values, count) in [("token", 150_000.0), ("small", 1008.0), ("site", 6.0), ("nullif(kind, kind)", 0.0)] {

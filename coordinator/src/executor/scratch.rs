@@ -97,7 +97,7 @@ impl Executor {
             let task = Task { statements, release: true, scratch_table: name.clone(), ..Task::default() };
             self.send_task(&member, Box::new(task));
             commits.members.push(member);
-            tables.push((flight.count() > 0).then_some(name));
+            tables.push((flight.members[0].tag() != "COPY 0").then_some(name));
         }
         self.see_through(&mut commits).await?;
         howdah_common::failpoint::reach("coordinator-after-scratch");
