@@ -30,9 +30,7 @@ impl<'a> Ordinal<'a> {
                 _ => i64::from_be_bytes(value.try_into().ok()?),
             }),
             (oid::TEXT, _) => Ordinal::Bytes(value.into()),
-            (oid::BPCHAR, _) => {
-                Ordinal::Bytes(value[..value.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)].into())
-            }
+            (oid::BPCHAR, _) => Ordinal::Bytes(unpadded(value).into()),
             (oid::UUID, true) => Ordinal::Uuid(value.try_into().ok()?),
             (oid::UUID, false) => Ordinal::Uuid(uuid(value)?),
             (oid::DATE, false) => Ordinal::Integer(days(text()?)?),
@@ -74,6 +72,11 @@ impl Locator {
         let key = Ordinal::read(key_type, value_type, binary, value)?;
         Some(points.as_ref()?.partition_point(|point| *point <= key) as i32)
     }
+}
+
+/// A `character(n)` without the trailing spaces that comparisons ignore.
+pub fn unpadded(value: &[u8]) -> &[u8] {
+    &value[..value.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]
 }
 
 fn uuid(text: &[u8]) -> Option<[u8; 16]> {

@@ -2,6 +2,7 @@
 
 use super::shapes::Shape;
 use howdah_common::frame;
+use howdah_planner::ordinal::unpadded;
 use howdah_planner::plan::SortKey;
 use std::cmp::Ordering;
 
@@ -62,10 +63,6 @@ fn float(value: &[u8]) -> f64 {
         [a, b, c, d] => f32::from_be_bytes([a, b, c, d]).into(),
         _ => value.try_into().map_or(f64::NAN, f64::from_be_bytes),
     }
-}
-
-fn unpadded(value: &[u8]) -> &[u8] {
-    &value[..value.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]
 }
 
 /// The header has the number of digits, the weight of the first, the sign and the scale. No zero leads or trails.

@@ -32,7 +32,8 @@ impl Executor {
     /// A statement that is only explained draws from no sequence.
     pub async fn supply(&mut self, run: &mut Execution<'_>, plan: &Plan, will_run: bool) -> SqlResult<()> {
         let supplied = &plan.supplied;
-        let draws_in_place = self.inserts_at_home(plan, &run.parameters);
+        let draws = supplied.iter().any(|value| matches!(value, Supplied::NextValue { .. }));
+        let draws_in_place = draws && self.inserts_at_home(plan, &run.parameters);
         let sequences = supplied.iter().filter_map(|value| match value {
             Supplied::NextValue { sequence } => Some(*sequence),
             _ => None,

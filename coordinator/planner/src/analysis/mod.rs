@@ -268,7 +268,13 @@ impl<'a> Sharded<'a> {
     }
 }
 
-impl Level<'_> {
+impl<'a> Level<'a> {
+    /// Those of its `WINDOW` clause.
+    pub fn named_windows(&self) -> impl Iterator<Item = &'a WindowDef> + use<'a> {
+        let clause = self.select.into_iter().flat_map(|select| crate::syntax::tree::nodes(&select.window_clause));
+        clause.filter_map(|node| if let NodeEnum::WindowDef(window) = node { Some(&**window) } else { None })
+    }
+
     pub fn is_grouped(&self) -> bool {
         let has_clause = self.select.is_some_and(|it| !it.group_clause.is_empty() || it.having_clause.is_some());
         has_clause || self.has_hidden_aggregate || !self.aggregates.is_empty()

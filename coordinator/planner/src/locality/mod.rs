@@ -19,18 +19,12 @@ pub use restrictions::Restriction;
 
 use crate::analysis::{LevelId, Query, Term, Var};
 use crate::syntax::tree::nodes;
-use pg_query::NodeEnum;
 use pg_query::protobuf::WindowDef;
 
 /// Whether each of a level's groups and windows holds only one value of a column.
 pub fn groups_by(query: &Query, level: LevelId, var: Option<Var>) -> bool {
     let own = &query.levels[level];
-    let named = || {
-        own.select.into_iter().flat_map(|select| nodes(&select.window_clause)).filter_map(|node| match node {
-            NodeEnum::WindowDef(window) => Some(&**window),
-            _ => None,
-        })
-    };
+    let named = || own.named_windows();
     let partitions_by = |window: &&WindowDef| {
         // `OVER w` has a name, and `OVER (w …)` a name that it refers to.
         let first = named().find(|named| named.name == window.name).unwrap_or(window);

@@ -68,11 +68,8 @@ pub fn all<'a>(subject: &Subject<'_, '_, 'a>) -> Vec<Anchor<'a>> {
 /// The columns by which any aggregate or window of the statement can be finished in each bucket.
 fn regrouped_columns(query: &Query) -> Vec<Var> {
     let top = &query.levels[TOP];
-    let named = top.select.into_iter().flat_map(|select| nodes(&select.window_clause)).filter_map(|node| match node {
-        NodeEnum::WindowDef(window) => Some(&**window),
-        _ => None,
-    });
-    let partitions = top.windows.iter().copied().chain(named).flat_map(|window| nodes(&window.partition_clause));
+    let partitions =
+        top.windows.iter().copied().chain(top.named_windows()).flat_map(|window| nodes(&window.partition_clause));
     let columns = top.group.iter().filter_map(|term| term.var).chain(partitions.filter_map(|node| query.var(node)));
     columns.filter(|&var| groups_by(query, TOP, Some(var))).collect()
 }
