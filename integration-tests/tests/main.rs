@@ -17,6 +17,7 @@ mod locks;
 mod login;
 mod merge;
 mod plans;
+mod retention;
 mod schema;
 mod sdk;
 mod sessions;

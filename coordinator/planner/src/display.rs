@@ -14,6 +14,7 @@ impl Display for Sql {
                 Part::Parameter(index) => write!(f, "${}", index + 1)?,
                 Part::Input(index) => write!(f, "{{input {}}}", index + 1)?,
                 Part::EachShard(sql) => write!(f, "{{each shard: {sql}}}")?,
+                Part::Quoted(sql) => write!(f, "{{text of: {sql}}}")?,
             }
             after_schema = matches!(part, Part::ShardSchema(_));
         }
@@ -80,6 +81,11 @@ fn write_step(step: &Step, indent: usize, f: &mut Formatter<'_>) -> Result {
             f.write_str("In one snapshot: ")?;
             write_step(step, indent, f)?;
             otherwise
+        }
+        Step::Retained(retained) => {
+            f.write_str("In a retained snapshot: ")?;
+            write_step(&retained.step, indent, f)?;
+            &retained.otherwise
         }
         Step::IfOneShard { keys, sql, inputs, otherwise, .. } => {
             write!(f, "One shard of {keys}: {sql}")?;

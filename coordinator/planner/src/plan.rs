@@ -133,11 +133,23 @@ pub enum Step {
     Kept(Arc<Stage>),
     CurrentOf(Box<CurrentOf>),
     /// Runs the read `step` with one snapshot for all its fragments, however deep. Whole inputs with equal sources are
-    /// computed once. Runs `otherwise` where the transaction cannot be given such a snapshot, as after it has written.
+    /// computed once. Runs `otherwise` if a schema change comes between its snapshot and its locks.
     Spread {
         step: Box<Step>,
         otherwise: Box<Step>,
     },
+    Retained(Box<Retained>),
+}
+
+/// A statement that reads tables in several steps, each of which `READ COMMITTED` would give another snapshot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Retained {
+    /// Runs while each group retains one snapshot. Reads see that, unless they [`Sql::consults_retained`] themselves.
+    pub step: Step,
+    /// Parsing it locks the tables.
+    pub locks: String,
+    /// For a transaction whose own snapshot lasts.
+    pub otherwise: Step,
 }
 
 /// An `UPDATE` or `DELETE` of a cursor's current row. It runs on that row's shard.
@@ -175,6 +187,15 @@ pub enum StageWork {
         like: Option<Input>,
     },
     Lock(Locking),
+}
+
+impl StageWork {
+    pub fn steps(&self) -> Vec<&Step> {
+        match self {
+            StageWork::Read(Input { source: step, .. }) | StageWork::Write { step, .. } => vec![step],
+            StageWork::Lock(locking) => vec![&locking.candidates, &locking.lock.source],
+        }
+    }
 }
 
 impl Stage {
@@ -322,6 +343,8 @@ pub enum Part {
     /// The parenthesised `UNION ALL` of this read over a group's shards. It needs an alias. A fragment that has one runs
     /// once in each group, and outside it sees the rows of all those shards in an input that is divided.
     EachShard(Sql),
+    /// An expression that gives the text of this read, with the values of its parameters, for the retained snapshot.
+    Quoted(Sql),
 }
 
 impl Sql {
@@ -329,11 +352,16 @@ impl Sql {
         self.0.iter().any(|part| matches!(part, Part::EachShard(_)))
     }
 
+    /// Whether it writes or locks rows, and so has a snapshot of its own beside the retained one.
+    pub fn consults_retained(&self) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::Quoted(_)))
+    }
+
     /// Calls `visit` on every part that holds no others.
     pub(crate) fn for_each_part(&mut self, visit: &mut dyn FnMut(&mut Part)) {
         for part in &mut self.0 {
             match part {
-                Part::EachShard(inner) => inner.for_each_part(visit),
+                Part::EachShard(inner) | Part::Quoted(inner) => inner.for_each_part(visit),
                 part => visit(part),
             }
         }

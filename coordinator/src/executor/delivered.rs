@@ -52,8 +52,8 @@ impl Delivered {
         if let Store::Arrays(arrays) = &self.store { arrays } else { &[] }
     }
 
-    /// Writes the subquery that reads it. Its arrays are the parameters from `first` on.
-    pub fn write(&self, out: &mut String, first: usize, shard: Option<&Shard>) {
+    /// Writes the subquery that reads it. `arrays` name the parameters that hold its arrays.
+    pub fn write(&self, out: &mut String, arrays: &[String], shard: Option<&Shard>) {
         write!(out, "(SELECT {} FROM ", self.layout.restored).ok();
         match &self.store {
             Store::Table(name) => {
@@ -62,9 +62,8 @@ impl Delivered {
                 write!(out, "(SELECT * FROM howdah.{name} WHERE ({once}howdah.is_intact('howdah.{name}'))) AS input")
                     .ok()
             }
-            Store::Arrays(arrays) => {
-                let calls: Vec<_> =
-                    (first..first + arrays.len()).map(|number| format!("pg_catalog.unnest(${number})")).collect();
+            Store::Arrays(_) => {
+                let calls: Vec<_> = arrays.iter().map(|array| format!("pg_catalog.unnest({array})")).collect();
                 write!(out, "ROWS FROM ({}) AS input ({})", calls.join(", "), self.layout.names()).ok()
             }
         };

@@ -3,6 +3,7 @@
 use super::delivered::Delivered;
 use super::delivery::Delivery;
 use super::render::Renderer;
+use super::retention::Sight;
 use super::route::{Place, Placed, Routed};
 use super::shapes::Layout;
 use super::{Execution, Executor, Flight, Formats, Piece, Usage};
@@ -91,7 +92,11 @@ impl Executor {
             let source = self.route_input(input, run).await?;
             deliveries.push(Delivery::new(self.layout(input, &source, run).await?, &placed.places, keeps_order));
             match source {
-                Routed::Fragment(leaf @ Placed { access: Access::Read, inputs: [], .. }) => leaves.push((index, leaf)),
+                Routed::Fragment(leaf @ Placed { access: Access::Read, inputs: [], sql, .. })
+                    if !sql.consults_retained() =>
+                {
+                    leaves.push((index, leaf))
+                }
                 source => nested.push((index, source)),
             }
         }
@@ -176,20 +181,23 @@ impl Executor {
         for (tag, (_, leaf)) in leaves.iter().enumerate() {
             leaf.places.iter().for_each(|place| by_group.entry(place.group).or_default().push((tag, place)));
         }
+        let sight = self.sight(Some(by_group.keys().copied().collect()), run).await?;
         let mut works = Vec::new();
         for (group, parts) in by_group {
             self.load_types(run, group, &formats).await?;
-            let mut renderer = Renderer::new(run, group, &[]);
-            for (index, &(tag, place)) in parts.iter().enumerate() {
-                renderer.text(if index == 0 { "" } else { " UNION ALL " });
-                renderer.text(&format!("SELECT {tag}{} FROM (", padded_columns(&layouts, tag)));
-                renderer.union(&leaves[tag].1, place);
-                renderer.text(&format!(") AS input ({})", layouts[tag].names()));
-            }
+            let statements = sight.read(Renderer::new(run, group, &[]), &formats, |renderer| {
+                for (index, &(tag, place)) in parts.iter().enumerate() {
+                    renderer.text(if index == 0 { "" } else { " UNION ALL " });
+                    renderer.text(&format!("SELECT {tag}{} FROM (", padded_columns(&layouts, tag)));
+                    renderer.union(&leaves[tag].1, place);
+                    renderer.text(&format!(") AS input ({})", layouts[tag].names()));
+                }
+            })?;
             let shards = parts.iter().fold(0, |mask, (_, place)| mask | place.mask());
-            works.push(run.work(group, shards, Access::Read, vec![renderer.finish(&formats)?]));
+            works.push(run.work(group, shards, Access::Read, statements));
         }
-        let flight = self.launch(works, Cut::AtBind).await?;
+        let flight =
+            self.launch_seeing(works, if sight == Sight::Retained { Cut::None } else { Cut::AtBind }, run).await?;
         if self.trace.is_some() {
             leaves.iter().try_for_each(|(_, leaf)| self.trace_tasks(leaf, &[], &flight, run, Usage::Run))?;
         }

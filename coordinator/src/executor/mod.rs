@@ -19,6 +19,7 @@ mod merge;
 mod offers;
 mod order;
 mod render;
+mod retention;
 mod route;
 mod rows;
 mod scope;

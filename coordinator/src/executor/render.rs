@@ -7,6 +7,7 @@ use super::{Execution, Formats, statement};
 use howdah_common::catalog::{Shard, ShardSchema};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
+use howdah_common::quote;
 use howdah_planner::plan::{Parameter, Part, Sql};
 use howdah_proto::tasks::Statement;
 use rustc_hash::FxHashMap;
@@ -21,7 +22,11 @@ pub struct Renderer<'a> {
     parameters: Vec<Parameter>,
     /// The number of each of the plan's parameters, and of each input's first array, once it has been used.
     numbers: FxHashMap<Source, usize>,
+    is_quoting: bool,
 }
+
+/// In text that is yet to be quoted, it stands on both sides of a parameter's number. No SQL can hold it.
+const MARK: char = '\0';
 
 #[derive(PartialEq, Eq, Hash)]
 enum Source {
@@ -39,6 +44,7 @@ impl<'a> Renderer<'a> {
             text: String::with_capacity(256),
             parameters: Vec::new(),
             numbers: FxHashMap::default(),
+            is_quoting: false,
         }
     }
 
@@ -48,7 +54,25 @@ impl<'a> Renderer<'a> {
 
     pub fn value(&mut self, value: Parameter) {
         self.parameters.push(value);
-        write!(self.text, "${}", self.parameters.len()).ok();
+        self.text(&self.reference(self.parameters.len()));
+    }
+
+    fn reference(&self, number: usize) -> String {
+        if self.is_quoting { format!("{MARK}{number}{MARK}") } else { format!("${number}") }
+    }
+
+    /// Writes an expression that gives the text which `write` renders, with the values in place of its parameters.
+    pub fn quoted(&mut self, write: impl FnOnce(&mut Renderer)) {
+        let (outer, was_quoting) = (std::mem::take(&mut self.text), std::mem::replace(&mut self.is_quoting, true));
+        write(self);
+        let inner = std::mem::replace(&mut self.text, outer);
+        self.is_quoting = was_quoting;
+        let piece = |(index, piece): (usize, &str)| match piece.parse() {
+            Ok(number) if index % 2 == 1 => format!("howdah.literal({})", self.reference(number)),
+            _ => quote::literal(piece),
+        };
+        let pieces: Vec<_> = inner.split(MARK).enumerate().map(piece).collect();
+        write!(self.text, "pg_catalog.array_to_string(ARRAY[{}], '')", pieces.join(", ")).ok();
     }
 
     pub fn sql(&mut self, sql: &Sql, shard: Option<&Shard>) {
@@ -71,13 +95,15 @@ impl<'a> Renderer<'a> {
                 }
                 Part::Parameter(index) => {
                     let number = self.number(Source::Parameter(index), &self.run.parameters[index..=index]);
-                    write!(self.text, "${number}").ok();
+                    self.text(&self.reference(number));
                 }
                 Part::Input(index) => {
                     let input = &self.inputs[index];
                     let first = self.number(Source::Input(index), input.arrays());
-                    input.write(&mut self.text, first, shard);
+                    let arrays: Vec<_> = (first..first + input.arrays().len()).map(|it| self.reference(it)).collect();
+                    input.write(&mut self.text, &arrays, shard);
                 }
+                Part::Quoted(ref inner) => self.quoted(|renderer| renderer.sql(inner, shard)),
                 Part::EachShard(ref inner) => {
                     self.text("(");
                     self.arms(inner, shard.into_iter().chain(shards));

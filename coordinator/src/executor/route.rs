@@ -9,7 +9,7 @@ use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId};
 use howdah_common::layout::Layout;
 use howdah_planner::plan::{
-    Access, Command, CurrentOf, Delivery, Fragment, Input, Keys, Merge, Sql, Stage, Step, Target,
+    Access, Command, CurrentOf, Delivery, Fragment, Input, Keys, Merge, Retained, Sql, Stage, Step, Target,
 };
 use howdah_planner::skipping::Filter;
 use howdah_proto::tasks::{UNSHARDED, shard_bit};
@@ -33,6 +33,7 @@ pub enum Routed<'a> {
         step: &'a Step,
         otherwise: &'a Step,
     },
+    Retained(&'a Retained, Command),
 }
 
 /// A fragment, and where it runs.
@@ -101,7 +102,7 @@ impl Routed<'_> {
                 placed.places.iter().filter(|it| !it.is_idle).map(|place| place.tasks().count()).sum()
             }
             Routed::Rows { shards, .. } => shards.len(),
-            Routed::Staged(_) | Routed::Kept(_) | Routed::Spread { .. } => 0,
+            Routed::Staged(_) | Routed::Kept(_) | Routed::Spread { .. } | Routed::Retained(..) => 0,
         }
     }
 
@@ -109,7 +110,11 @@ impl Routed<'_> {
     pub fn only_group(&self) -> Option<GroupId> {
         match self {
             Routed::Fragment(Placed { places, inputs: [], .. }) if places.len() == 1 => Some(places[0].group),
-            Routed::Fragment(_) | Routed::Staged(_) | Routed::Kept(_) | Routed::Spread { .. } => None,
+            Routed::Fragment(_)
+            | Routed::Staged(_)
+            | Routed::Kept(_)
+            | Routed::Spread { .. }
+            | Routed::Retained(..) => None,
             Routed::Rows { shards, .. } => {
                 let group = shards.first()?.0.group;
                 shards.iter().all(|(shard, _)| shard.group == group).then_some(group)
@@ -161,10 +166,9 @@ impl Executor {
                 Step::CurrentOf(current) => return route_to_cursor(current, run),
                 Step::Kept(stage) => return Ok(Routed::Kept(stage)),
                 Step::Spread { step, .. } if self.spread.is_running() => step,
-                Step::Spread { step, otherwise } if self.may_spread(run) => {
-                    return Ok(Routed::Spread { step, otherwise });
-                }
-                Step::Spread { otherwise, .. } => otherwise,
+                Step::Spread { step, otherwise } => return Ok(Routed::Spread { step, otherwise }),
+                Step::Retained(retained) if self.isolation().fixes_snapshot() => &retained.otherwise,
+                Step::Retained(retained) => return Ok(Routed::Retained(retained, command)),
                 Step::Run(fragment) => return self.place(fragment, run).await.map(Routed::Fragment),
                 Step::IfOneShard { colocation, keys, sql, inputs, otherwise } => {
                     let colocation = self.colocation(*colocation)?;

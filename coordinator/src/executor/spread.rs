@@ -1,10 +1,12 @@
 //! Gives a read in several steps one snapshot.
 //!
 //! `READ COMMITTED` takes a snapshot for each statement, so the steps run apart from the session's transaction, in a
-//! `REPEATABLE READ` one on each group. That is the same only for as long as the session has written nothing.
+//! `REPEATABLE READ` one on each group. That is the same only for as long as the session has written nothing. Otherwise
+//! its own transaction retains a snapshot, at the price of cached and parallel plans.
 
 use super::delivered::Delivered;
 use super::render::Renderer;
+use super::retention::Retention;
 use super::{Execution, Executor, Formats, Holding, Origin, Routed, Rows, Usage, Work, fixed};
 use crate::link::LeaseId;
 use crate::transaction::TAKE_SNAPSHOT;
@@ -92,7 +94,7 @@ impl Spread {
 }
 
 impl Executor {
-    pub(super) fn may_spread(&self, run: &Execution) -> bool {
+    fn may_run_apart(&self, run: &Execution) -> bool {
         let effects = run.effects;
         let needs_session = effects.opaque
             || effects.uses_sequences
@@ -100,7 +102,7 @@ impl Executor {
             || effects.reads_metadata
             || effects.reads_activity
             || self.has_temporary_objects();
-        self.isolation().fixes_snapshot() || self.transaction.has_only_read() && !needs_session
+        self.transaction.has_only_read() && !needs_session
     }
 
     pub(super) async fn start_spread(
@@ -117,7 +119,14 @@ impl Executor {
         let equals = survey.equals.into_iter().filter(|inputs| inputs.len() > 1);
         let shared = equals.map(|inputs| Shared { inputs: inputs.into_iter().map(address).collect(), rows: None });
         self.spread.shared = shared.collect();
-        let has_snapshot = self.isolation().fixes_snapshot() || self.hold_snapshot(survey.locks).await?;
+        let is_fixed = self.isolation().fixes_snapshot() || run.retention.is_wanted();
+        if !is_fixed && !self.may_run_apart(run) {
+            let due = Retention::Due { groups: self.groups().into_iter().collect(), locks: survey.locks };
+            let rows = self.start_retaining(due, step, Command::Select, run, formats, usage).await;
+            self.spread.leave();
+            return rows;
+        }
+        let has_snapshot = is_fixed || self.hold_snapshot(survey.locks).await?;
         if !has_snapshot {
             self.spread.leave();
         }

@@ -92,6 +92,7 @@ impl Executor {
         let step = match *source {
             Routed::Staged(Staged { last, .. }) => Some(last),
             Routed::Spread { step, .. } => Some(step),
+            Routed::Retained(retained, _) => Some(&retained.step),
             Routed::Kept(stage) => stage.rows().map(|rows| &rows.source),
             Routed::Fragment(_) | Routed::Rows { .. } => None,
         };

@@ -2,6 +2,7 @@
 
 use super::delivered::Delivered;
 use super::render::Renderer;
+use super::retention::{Retention, Sight};
 use super::route::{CurrentRow, Place, Placed, Routed};
 use super::spool::Spool;
 use super::supplied::Clock;
@@ -28,6 +29,7 @@ pub struct Execution<'a> {
     pub(super) kept: Vec<(usize, Spool)>,
     /// Hashes whose shards stand for all shards, because a global index has rows in no other.
     pub bound: Option<Vec<i32>>,
+    pub(super) retention: Retention,
     pub(super) reuse: u64,
     /// For the groups whose type numbers it needs.
     pub(super) types: Vec<(GroupId, Arc<TypeMap>)>,
@@ -69,6 +71,7 @@ impl<'a> Execution<'a> {
             current_row: None,
             kept: Vec::new(),
             bound: None,
+            retention: Retention::Unwanted,
             reuse,
             types: Vec::new(),
             clocks: Vec::new(),
@@ -119,6 +122,9 @@ impl Executor {
             Routed::Staged(staged) => Box::pin(self.start_stages(staged, run, formats, usage)).await,
             Routed::Spread { step, otherwise } => {
                 Box::pin(self.start_spread(step, otherwise, run, formats, usage)).await
+            }
+            Routed::Retained(retained, command) => {
+                Box::pin(self.start_retained(retained, command, run, formats, usage)).await
             }
             Routed::Kept(_) => Err(SqlError::raised(SqlState::INTERNAL_ERROR, "a stage's rows are only an input")),
             Routed::Rows { head, rows, tail, shards } => {
@@ -175,13 +181,20 @@ impl Executor {
             Access::Write { .. } => Cut::AtMark,
             Access::TopLevelWrite => Cut::None,
         };
+        let mut sight = Sight::Own;
+        if run.retention.is_wanted() {
+            let is_plain = placed.access == Access::Read && !placed.sql.consults_retained();
+            let readers = is_plain.then(|| placed.places.iter().map(|place| place.group).collect());
+            sight = Box::pin(self.sight(readers, run)).await?;
+        }
+        let cut = if sight == Sight::Retained { Cut::None } else { cut };
         let mut works = Vec::with_capacity(placed.places.len());
         for (index, place) in placed.places.iter().enumerate() {
             self.load_types(run, place.group, formats).await?;
             let inputs = inputs.get(index).map_or(&[][..], Vec::as_slice);
-            works.push(fragment_work(placed, place, inputs, run, formats, usage, cut)?);
+            works.push(fragment_work(placed, place, inputs, run, formats, usage, (cut, sight))?);
         }
-        let rows = Rows::of(self.launch(works, cut).await?, run, formats);
+        let rows = Rows::of(self.launch_seeing(works, cut, run).await?, run, formats);
         if self.trace.is_some() {
             self.trace_tasks(placed, inputs, &rows.flight, run, usage)?;
         }
@@ -197,6 +210,9 @@ impl Executor {
         run: &mut Execution<'_>,
         formats: &Formats,
     ) -> SqlResult<Rows> {
+        if run.retention.is_wanted() {
+            Box::pin(self.sight(None, run)).await?;
+        }
         let mut works = Vec::new();
         for local in shards.chunk_by(|(one, _), (next, _)| one.group == next.group) {
             let group = local[0].0.group;
@@ -257,7 +273,7 @@ pub(super) fn fragment_work(
     run: &Execution,
     formats: &Formats,
     usage: Usage,
-    cut: Cut,
+    (cut, sight): (Cut, Sight),
 ) -> SqlResult<Work> {
     let renderer = || Renderer::new(run, place.group, inputs);
     let work = |statements| run.work(place.group, place.mask(), placed.access, statements);
@@ -278,28 +294,26 @@ pub(super) fn fragment_work(
             Ok(work(statements.collect::<SqlResult<_>>()?))
         }
         Access::Read => {
-            let mut renderer = renderer();
+            let mut statements = sight.read(renderer(), formats, |renderer| {
+                match usage {
+                    Usage::After(prefix) => renderer.text(prefix),
+                    Usage::Merged(merge) => renderer.sql(&merge.head, None),
+                    _ => {}
+                }
+                renderer.union(placed, place);
+                if let Usage::Merged(merge) = usage {
+                    renderer.sql(&merge.tail, None);
+                }
+            })?;
+            let statement = &mut statements[0];
             match usage {
-                Usage::After(prefix) => renderer.text(prefix),
-                Usage::Merged(merge) => renderer.sql(&merge.head, None),
-                _ => {}
-            }
-            renderer.union(placed, place);
-            if let Usage::Merged(merge) = usage {
-                renderer.sql(&merge.tail, None);
-            }
-            let statement = renderer.finish(formats)?;
-            Ok(match usage {
-                Usage::Run | Usage::Relay | Usage::Merged(_) => work(vec![statement]),
-                Usage::Limited { portal, limit } => {
-                    work(vec![Statement { portal: portal.into(), row_limit: limit, ..statement }])
-                }
-                Usage::Open { portal } => {
-                    work(vec![Statement { action: Action::Open.into(), portal: portal.into(), ..statement }])
-                }
+                Usage::Run | Usage::Relay | Usage::Merged(_) => {}
+                Usage::Limited { portal, limit } => (statement.portal, statement.row_limit) = (portal.into(), limit),
+                Usage::Open { portal } => (statement.action, statement.portal) = (Action::Open.into(), portal.into()),
                 // A held cursor outlives its transaction.
-                Usage::After(_) => work(vec![Statement { reuse: 0, ..statement }]).opaque(),
-            })
+                Usage::After(_) => statement.reuse = 0,
+            }
+            Ok(if matches!(usage, Usage::After(_)) { work(statements).opaque() } else { work(statements) })
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What `EXPLAIN ANALYZE` measures. Steps and inputs are known by where they stand in memory.
 
 use super::delivered::Delivered;
+use super::retention::Sight;
 use super::spread::address;
 use super::steps::fragment_work;
 use super::{Execution, Executor, Flight, Formats, Origin, Placed, Usage, Work};
@@ -79,7 +80,8 @@ impl Executor {
             // Its plan is asked for later, when a seal may have broken.
             let place = &super::Place { seals: Vec::new(), ..place.clone() };
             let inputs = inputs.get(index).map_or(&[][..], Vec::as_slice);
-            let mut work = fragment_work(placed, place, inputs, run, &Formats::default(), usage, Cut::None)?;
+            let mut work =
+                fragment_work(placed, place, inputs, run, &Formats::default(), usage, (Cut::None, Sight::Own))?;
             let member = flight.members.iter().find(|member| member.group == place.group);
             trace.tasks.extend(member.zip(work.statements.pop()).map(|(member, statement)| TracedTask {
                 step: std::ptr::from_ref(placed.sql).addr(),

@@ -59,8 +59,8 @@ impl Session {
         let (whole, shapes);
         let (mut run, mut routed) = self.begin_query(query, portal, true).await?;
         let limit = if prepared.columns.is_some() { manner.limit } else { 0 };
-        // A spread's snapshot ends with the statement, so a portal's rows must be somewhere else by then.
-        if limit > 0 && matches!(routed, Routed::Spread { .. }) {
+        // The snapshot of several steps ends with the statement, so a portal's rows must be somewhere else by then.
+        if limit > 0 && matches!(routed, Routed::Spread { .. } | Routed::Retained(_, Command::Select)) {
             (whole, shapes) = (Box::new(gathered(&plan.step, run.column_types.len())), Box::<Shapes>::default());
             run.shapes = &shapes;
             routed = Box::pin(self.executor.route(&whole, Command::Select, &mut run)).await?;

@@ -43,6 +43,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "session",
     "decisions",
     "moves",
+    "retention",
     "journal"
 ];
 

@@ -1,7 +1,7 @@
 //! Runs a statement that writes or locks rows beside them. Whatever a shard does not have, it gets whole as an input.
 
-use super::Planner;
 use super::inputs::{self, Inputs};
+use super::{Planner, retained};
 use crate::analysis::{LevelId, Placement, Sharded, TOP};
 use crate::locality::{Driver, is_unstable};
 use crate::plan::{Access, Fragment, Sql, Step};
@@ -29,6 +29,7 @@ pub fn inputs_of<'p, 'q, 'a>(
     let query = planner.query;
     let is_foreign = |item| match query.table(item) {
         _ if !levels.contains(&query.items[item].level) => false,
+        Some(table) if retained::wants_input(planner, item, table) => true,
         Some(table) if table.placement == Placement::Reference => table.is_locked,
         Some(_) => query.as_sharded(item).is_none_or(|other| !driver.covers(other)),
         None => false,
@@ -64,6 +65,7 @@ pub fn inputs_of<'p, 'q, 'a>(
         }
         inputs.add_table(item, table)?;
     }
+    inputs.adapt_to_retention()?;
     Ok(inputs)
 }
 
@@ -107,7 +109,8 @@ pub fn skips_locked(planner: &Planner, locked: &Sharded) -> bool {
 }
 
 fn meets_moved_row(planner: &Planner, sharded: Sharded) -> Sql {
-    let rows = format!("howdah.moved_rows(CAST(NULL AS {}))", sharded.table.relation.qualified_name());
+    let since = if planner.is_retained { ", howdah.retained_snapshot()" } else { "" };
+    let rows = format!("howdah.moved_rows(CAST(NULL AS {}){since})", sharded.table.relation.qualified_name());
     let filter = inputs::filter(planner, sharded.key.item, sharded.table);
     sql!["(SELECT howdah.fail_on_moved_row() FROM ", rows, filter, " LIMIT 1)"]
 }

@@ -1,7 +1,7 @@
 //! The last rung: the rows and columns that a statement needs go to one group, which runs it.
 
-use super::Planner;
 use super::inputs::Inputs;
+use super::{Planner, retained};
 use crate::PlanError;
 use crate::analysis::{ItemId, Meaning, Placement, Query, Sharded, TOP, Table};
 use crate::facts::RelationKind;
@@ -29,12 +29,16 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
             continue;
         }
         // Inputs share one snapshot, so a read takes its other tables as inputs too.
-        if query.as_sharded(item).is_some() || is_read && is_worth_moving(query, item, table) {
+        if query.as_sharded(item).is_some()
+            || is_read && is_worth_moving(query, item, table)
+            || retained::wants_input(planner, item, table)
+        {
             inputs.add_table(item, table)?;
         } else {
             needs_home = true;
         }
     }
+    inputs.adapt_to_retention()?;
     Ok(inputs.into_step(if needs_home { Target::Home } else { Target::AnyGroup }))
 }
 

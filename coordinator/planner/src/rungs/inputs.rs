@@ -1,6 +1,6 @@
 //! Reads tables and subqueries elsewhere, and feeds their rows to a fragment.
 
-use super::{Planner, probes, run};
+use super::{Planner, probes, retained, run};
 use crate::analysis::{ItemId, LevelId, Placement, Query, Table};
 use crate::locality::Restriction;
 use crate::plan::{Access, Delivery, Input, Part, Sql, Step, Target};
@@ -26,7 +26,7 @@ pub fn renamed<'n>(names: impl Iterator<Item = &'n str>) -> String {
 }
 
 /// What an input stands in for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
     Table(ItemId),
     Subquery(LevelId),
@@ -62,11 +62,19 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
         self.moved[self.planner.query.items[item].level]
     }
 
+    /// Comes last, for a statement that may write or lock rows.
+    pub fn adapt_to_retention(&mut self) -> Result<(), PlanError> {
+        let (query, origins, moved) = (self.planner.query, &self.origins, &self.moved);
+        let is_moved = |item: ItemId| moved[query.items[item].level] || origins.contains(&Origin::Table(item));
+        retained::adapt(self.planner, &mut self.edits, &is_moved, true)
+    }
+
     /// Replaces a table by the columns and rows of it that the statement needs.
     pub fn add_table(&mut self, item: ItemId, table: Table<'a>) -> Result<(), PlanError> {
         let rows = Part::Input(self.list.len()).into();
         self.list.push(scan(self.planner, item, table)?);
         self.origins.push(Origin::Table(item));
+        self.planner.moves_tables.set(true);
         replace_table(self.planner.query, item, table, rows, &mut self.edits)
     }
 
@@ -92,6 +100,9 @@ impl<'p, 'q, 'a> Inputs<'p, 'q, 'a> {
         self.edits.forget(span.clone());
         self.edits.replace(span, sql!["SELECT ", list, " FROM ", Part::Input(self.list.len()), " AS result"]);
         self.moved[query.inside(level)].fill(true);
+        if query.tables().any(|(item, _)| self.has_moved(item)) {
+            self.planner.moves_tables.set(true);
+        }
         self.list.push(whole(source, columns));
         self.origins.push(Origin::Subquery(level));
         Ok(true)

@@ -10,7 +10,7 @@ use crate::expand::defaults;
 use crate::expand::insert::{Insert, Row};
 use crate::locality::pins::{Pin, stored_hash};
 use crate::locality::{Driver, groups_by, keeps_apart};
-use crate::plan::{Access, Delivery, Fragment, Input, KeyValue, Keys, Part, Sql, Step, Supplied, Target};
+use crate::plan::{Access, Delivery, Fragment, Input, KeyValue, Keys, Part, Retained, Sql, Step, Supplied, Target};
 use crate::syntax::splice::{Edits, sql};
 use crate::{PlanError, identifier, refuse};
 use pg_query::NodeEnum;
@@ -40,7 +40,13 @@ pub fn by_rows(planner: &Planner) -> Result<Option<Step>, PlanError> {
         query.sharded().count() == 1 && query.ctes.is_empty() && query.kept.is_empty() && planner.runs_in_any_group();
     let key = target.key_column();
     let (Some(rows), Some(position)) = (insert.rows(query), insert.position(key)) else { return Ok(None) };
-    if !is_alone || !keeps_key(planner, target) || rows.len() > 1 && has_volatile_tail(planner, &insert) {
+    // Each shard's statement would read other tables in a snapshot of its own.
+    let reads_in_steps = query.tables().count() > 1 && (rows.len() > 1 || planner.is_retained);
+    if !is_alone
+        || reads_in_steps
+        || !keeps_key(planner, target)
+        || rows.len() > 1 && has_volatile_tail(planner, &insert)
+    {
         return Ok(None);
     }
     let keys = if let Some(table) = target.appended() {
@@ -216,6 +222,11 @@ pub fn with_projection(step: Step, project: &dyn Fn(Sql) -> Sql) -> Step {
         Step::Spread { step, otherwise } => {
             let [step, otherwise] = [step, otherwise].map(|step| Box::new(with_projection(*step, project)));
             Step::Spread { step, otherwise }
+        }
+        Step::Retained(retained) => {
+            let Retained { step, locks, otherwise } = *retained;
+            let [step, otherwise] = [step, otherwise].map(|step| with_projection(step, project));
+            Step::Retained(Box::new(Retained { step, locks, otherwise }))
         }
         other => other,
     }

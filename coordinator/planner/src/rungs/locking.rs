@@ -196,6 +196,15 @@ fn all_at_once(planner: &Planner, select: &SelectStmt, driver: &Driver, inputs: 
     Some(run(Target::AnyGroup, pieces.result(sql![Part::Input(0), " AS locked"]), Access::Read, vec![locked]))
 }
 
+fn with_inputs(sql: Sql, inputs: &[Sql]) -> Sql {
+    let parts = sql.0.into_iter().map(|part| match part {
+        Part::Input(index) if index < inputs.len() => inputs[index].clone(),
+        Part::Quoted(inner) => Part::Quoted(with_inputs(inner, inputs)).into(),
+        other => other.into(),
+    });
+    Sql::join(parts, "")
+}
+
 fn in_turn(planner: &Planner, select: &SelectStmt, driver: &Driver, inputs: Inputs) -> Option<Step> {
     let query = planner.query;
     let pieces = Pieces::of(planner, select, &inputs.edits)?;
@@ -206,13 +215,7 @@ fn in_turn(planner: &Planner, select: &SelectStmt, driver: &Driver, inputs: Inpu
         stages.input(input).renamed_sql(names.iter().map(String::as_str))
     };
     let kept: Vec<_> = inputs.list.into_iter().map(keep).collect();
-    let resolve = |sql: Sql| {
-        let parts = sql.0.into_iter().map(|part| match part {
-            Part::Input(index) if index < kept.len() => kept[index].clone(),
-            other => other.into(),
-        });
-        Sql::join(parts, "")
-    };
+    let resolve = |sql| with_inputs(sql, &kept);
 
     let [spare, rows] = [(); 2].map(|()| planner.supplies.parameter(Supplied::Variable));
     let (row, wanted) = (format!("{}.ctid", identifier(query.items[driver.item].alias)), pieces.limit.rows_needed());

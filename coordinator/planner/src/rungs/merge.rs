@@ -4,7 +4,7 @@ use super::insert::with_hash;
 use super::modify::{self, refuse_key_change};
 use super::one_shard::{Stored, inserted_keys, keeps_hash};
 use super::stages::{Kept, Stages};
-use super::{Planner, inputs, run};
+use super::{Planner, inputs, retained, run};
 use crate::analysis::{ItemId, Placement, Sharded, Source, TOP, Test, Var, Write, calls, merge_clauses};
 use crate::expand::defaults;
 use crate::expand::insert::{self, Row};
@@ -14,7 +14,7 @@ use crate::locality::pins::{compared_hash, compared_pairs, has_star};
 use crate::plan::{Access, Delivery, Input, Part, Step, Target};
 use crate::rewrite::relations;
 use crate::syntax::splice::{Edits, sql};
-use crate::syntax::tokens::Span;
+use crate::syntax::tokens::{Span, Tokens};
 use crate::syntax::tree::child;
 use crate::{PlanError, identifier, refuse};
 use pg_query::NodeEnum;
@@ -58,6 +58,22 @@ pub fn plan<'a>(planner: &Planner<'_, 'a>, node: &'a MergeStmt) -> Result<Step, 
         Some(&key) => merge.repartitioned(&layout, key),
         None => merge.in_stages(&layout),
     }
+}
+
+/// Its syntax needs PostgreSQL 17, which is also the first to allow that.
+pub fn may_stand_in_with(node: &MergeStmt, write: &Write) -> bool {
+    let by_source = |clause: &MergeWhenClause| clause.match_kind() == MergeMatchKind::MergeWhenNotMatchedBySource;
+    !write.returning.is_empty() || merge_clauses(node).any(by_source)
+}
+
+/// The statement's own tokens from `start` on, without those in parentheses or in a `CASE`.
+pub fn outside_cases(tokens: &Tokens, start: usize) -> Vec<usize> {
+    let mut open_cases = 0;
+    let is_outside_case = |&index: &usize| {
+        open_cases += i32::from(tokens.kind(index) == Token::Case) - i32::from(tokens.kind(index) == Token::EndP);
+        open_cases == 0
+    };
+    tokens.outermost(start..tokens.len()).filter(is_outside_case).collect()
 }
 
 /// The tokens of the statement's parts.
@@ -134,12 +150,7 @@ impl<'a> Merge<'_, '_, 'a> {
         }
         let target = relations::extent(query, self.target.table).0;
         let on = tokens.find(target.end..tokens.len(), Token::On)?;
-        let mut open_cases = 0;
-        let is_outside_case = |&index: &usize| {
-            open_cases += i32::from(tokens.kind(index) == Token::Case) - i32::from(tokens.kind(index) == Token::EndP);
-            open_cases == 0
-        };
-        let outside: Vec<_> = tokens.outermost(on..tokens.len()).filter(is_outside_case).collect();
+        let outside = outside_cases(tokens, on);
         let find =
             |from: usize, kind| outside.iter().copied().find(|&index| index >= from && tokens.kind(index) == kind);
         let first = find(on, Token::When)?;
@@ -220,9 +231,12 @@ impl<'a> Merge<'_, '_, 'a> {
 
         let mut edits = self.planner.on_shards.clone();
         relations::detach_references_to(query, layout.item, &mut edits)?;
-        let head = edits.render_clauses(layout.with.end..layout.source.start);
-        let rest = edits.render_clauses(layout.source.end..query.statement.span().end);
-        let sql = sql![head, " ", Part::Input(0), " AS ", self.source_alias(layout), " ", rest];
+        edits.forget(layout.source.clone());
+        edits.replace(layout.source.clone(), sql![Part::Input(0), " AS ", self.source_alias(layout)]);
+        let later = query.items[layout.item].later_levels;
+        let is_moved = |item: ItemId| item != self.write.target && query.items[item].level < later;
+        retained::adapt(self.planner, &mut edits, &is_moved, false)?;
+        let sql = edits.render_clauses(layout.with.end..query.statement.span().end);
         let shards = Target::all_shards(self.target.colocation);
         Ok(run(shards, sql, Access::TopLevelWrite, vec![input]))
     }

@@ -16,6 +16,7 @@ mod modify;
 mod one_shard;
 mod probes;
 mod pushdown;
+mod retained;
 mod rewrite_rows;
 mod row_ids;
 mod sorted;
@@ -32,6 +33,7 @@ use crate::syntax::splice::Edits;
 use crate::{PlanError, refuse};
 use howdah_common::error::SqlError;
 use pg_query::NodeEnum;
+use std::cell::Cell;
 
 /// A statement that names a distributed table, and what is known of it.
 struct Planner<'q, 'a> {
@@ -44,23 +46,27 @@ struct Planner<'q, 'a> {
     flow: Flow,
     /// The planner wrote it, and has paired each `ctid` with its shard.
     is_derived: bool,
+    /// It runs inside a [`Step::Retained`].
+    is_retained: bool,
+    /// Its plan reads some table as an input.
+    moves_tables: Cell<bool>,
 }
 
 /// `is_derived` says that the statement's use of `ctid` is the planner's own.
 fn plan(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<Step, PlanError> {
-    let mut step = climb(query, supplies, is_derived)?;
+    let mut step = climb(query, supplies, is_derived, false)?;
     if supplies.has_stages() {
         stages::connect(&mut step, &mut Vec::new());
     }
     Ok(step)
 }
 
-fn climb(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<Step, PlanError> {
+fn climb(query: &Query, supplies: &Supplies, is_derived: bool, is_retained: bool) -> Result<Step, PlanError> {
     let edits = &rewrite::common(query, supplies)?;
+    let planner = Planner { is_retained, ..Planner::new(query, supplies, edits, is_derived) };
     if query.sharded().next().is_none() {
-        return Ok(home::plan(query, edits));
+        return Ok(home::plan(query, &planner.in_one_place()?));
     }
-    let planner = Planner::new(query, supplies, edits, is_derived);
     if let Some(step) = insert::by_rows(&planner)? {
         return Ok(step);
     }
@@ -70,7 +76,7 @@ fn climb(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<Step, P
             Ok(Step::IfOneShard {
                 colocation,
                 keys,
-                sql: planner.on_shards.render_all(),
+                sql: planner.in_one_place()?.render_all(),
                 inputs: Vec::new(),
                 otherwise,
             })
@@ -95,7 +101,12 @@ fn access(query: &Query) -> Access {
     let top = &query.levels[TOP];
     match &top.write {
         _ if query.writes().any(|(level, _)| level != TOP) => Access::TopLevelWrite,
-        Some(_) if matches!(top.node, Some(NodeEnum::MergeStmt(_))) => Access::TopLevelWrite,
+        Some(write)
+            if let Some(NodeEnum::MergeStmt(node)) = top.node
+                && !merge::may_stand_in_with(node, write) =>
+        {
+            Access::TopLevelWrite
+        }
         Some(write) => Access::Write { returning: !write.returning.is_empty() },
         None => Access::Read,
     }
@@ -104,24 +115,53 @@ fn access(query: &Query) -> Access {
 impl<'q, 'a> Planner<'q, 'a> {
     fn new(query: &'q Query<'a>, supplies: &'q Supplies, edits: &'q Edits<'a>, is_derived: bool) -> Self {
         let on_shards = rewrite::relations::on_shards(query, edits);
-        Planner { query, supplies, edits, on_shards, flow: Flow::of(Pinner { query, edits }), is_derived }
+        let flow = Flow::of(Pinner { query, edits });
+        Planner {
+            query,
+            supplies,
+            edits,
+            on_shards,
+            flow,
+            is_derived,
+            is_retained: false,
+            moves_tables: Cell::default(),
+        }
+    }
+
+    fn retained(&self) -> Self {
+        Planner { is_retained: true, ..Planner::new(self.query, self.supplies, self.edits, self.is_derived) }
+    }
+
+    /// The changes for running it whole, with no inputs.
+    fn in_one_place(&self) -> Result<Edits<'a>, PlanError> {
+        let mut edits = self.on_shards.clone();
+        retained::adapt(self, &mut edits, &|_| false, true)?;
+        Ok(edits)
     }
 
     fn on_many_shards(&self) -> Result<Step, PlanError> {
+        retained::where_needed(self, self.in_steps()?)
+    }
+
+    fn in_steps(&self) -> Result<Step, PlanError> {
         let query = self.query;
         if !self.is_derived
             && let Some(text) = row_ids::paired(query)?
         {
             return self.subplan(&text);
         }
-        if !query.sharded().any(|sharded| sharded.table.is_target) {
+        if let Some(text) = retained::with_where(self) {
+            return self.subplan(&text);
+        }
+        let has_inner_writes = query.writes().any(|(level, _)| level != TOP);
+        if !(query.sharded().any(|sharded| sharded.table.is_target) || has_inner_writes && self.is_retained) {
             if let Some(step) = locking::plan(self)? {
                 return Ok(step);
             }
             return pushdown::plan(self).map_or_else(|| spread::plan(self), Ok);
         }
         match query.levels[TOP].node {
-            _ if query.writes().any(|(level, _)| level != TOP) => with::plan(self),
+            _ if has_inner_writes => with::plan(self),
             Some(NodeEnum::InsertStmt(_)) => insert::from_source(self),
             Some(NodeEnum::MergeStmt(statement)) => merge::plan(self, statement),
             _ => modify::plan(self),
@@ -161,6 +201,6 @@ impl<'q, 'a> Planner<'q, 'a> {
     /// Plans a query that is made from part of the statement's own text.
     fn subplan(&self, text: &str) -> Result<Step, PlanError> {
         let statement = crate::reparse(text)?;
-        climb(&analyse(&statement, self.query.context)?, self.supplies, true)
+        climb(&analyse(&statement, self.query.context)?, self.supplies, true, self.is_retained)
     }
 }

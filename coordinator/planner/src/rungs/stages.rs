@@ -144,6 +144,9 @@ pub fn connect(step: &mut Step, known: &mut Vec<Arc<Stage>>) {
             connect_fragment(&mut [&mut current.write.sql, &mut current.by_row], &mut current.write.inputs, known);
         }
         Step::Spread { step, otherwise } => [step, otherwise].into_iter().for_each(|step| connect(step, known)),
+        Step::Retained(retained) => {
+            [&mut retained.step, &mut retained.otherwise].into_iter().for_each(|step| connect(step, known));
+        }
         Step::Refuse { .. } | Step::Kept(_) => {}
     }
 }

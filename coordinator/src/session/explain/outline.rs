@@ -4,7 +4,7 @@ use super::TaskOptions;
 use super::report::{Node, milliseconds};
 use crate::executor::{Execution, Executor, Placed, Routed, Staged, Trace};
 use howdah_common::error::SqlResult;
-use howdah_planner::plan::{Access, Command, Delivery, Input, StageWork, Step};
+use howdah_planner::plan::{Access, Command, Delivery, Input, Step};
 
 pub struct Outliner<'e, 'r, 'x> {
     executor: &'e mut Executor,
@@ -51,6 +51,7 @@ impl<'e, 'r, 'x> Outliner<'e, 'r, 'x> {
                 self.is_spread = true;
                 return self.outline_step(step).await;
             }
+            Routed::Retained(retained, _) => return self.outline_step(&retained.step).await,
             Routed::Staged(staged) => return self.outline_stages(staged).await,
         };
         let mut node = Node { kind, ..Node::default() };
@@ -88,13 +89,10 @@ impl<'e, 'r, 'x> Outliner<'e, 'r, 'x> {
 
     /// The node counts the tasks of all its steps.
     async fn outline_stages<'a>(&mut self, staged: &Staged<'a>) -> SqlResult<Node<'a>> {
-        let steps = staged.stages.iter().flat_map(|stage| {
-            let steps = match &stage.work {
-                StageWork::Read(Input { source: step, .. }) | StageWork::Write { step, .. } => vec![step],
-                StageWork::Lock(locking) => vec![&locking.candidates, &locking.lock.source],
-            };
-            steps.into_iter().map(|step| (Some(stage.number), step))
-        });
+        let steps = staged
+            .stages
+            .iter()
+            .flat_map(|stage| stage.work.steps().into_iter().map(|step| (Some(stage.number), step)));
         let steps: Vec<_> = steps.chain([(None, staged.last)]).collect();
         let (mut node, mut tasks) = (Node { kind: "Run in stages", ..Node::default() }, 0);
         for (stage, step) in steps {

@@ -114,8 +114,10 @@ BEGIN
 END $$;
 
 -- The rows of a table that have left this group's shards since the calling statement began, as that statement saw them.
+-- `since` is the snapshot that it has retained from an earlier step, if it has.
 -- It runs at the end of every write to many shards, so it has no SET clause. It has only the caller's rights.
-CREATE FUNCTION howdah.moved_rows(sample anyelement) RETURNS SETOF anyelement LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION howdah.moved_rows(sample anyelement, since pg_snapshot DEFAULT NULL) RETURNS SETOF anyelement
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     departure howdah.departures;
     seen bigint;
@@ -124,7 +126,8 @@ BEGIN
     IF howdah.has_fixed_snapshot() THEN
         RETURN;
     END IF;
-    FOREACH departure IN ARRAY howdah.departures_since(pg_catalog.pg_typeof(sample), pg_catalog.pg_current_snapshot())
+    FOREACH departure IN ARRAY howdah.departures_since(pg_catalog.pg_typeof(sample),
+                                                       coalesce(since, pg_catalog.pg_current_snapshot()))
     LOOP
         seen := 0;
         IF pg_catalog.has_table_privilege(departure.shard, 'SELECT') THEN

@@ -42,7 +42,8 @@ pub fn assemble(subject: &Subject, placement: &Placement) -> Option<Step> {
     let mut step = match placement.anchor {
         None => run(Target::AnyGroup, on_shards.render_all(), Access::Read, Vec::new()),
         Some(Anchor { driver, .. }) => {
-            let planner = Planner { edits: &edits, on_shards, flow: planner.flow.clone(), ..*planner };
+            let (flow, moves_tables) = (planner.flow.clone(), planner.moves_tables.clone());
+            let planner = Planner { edits: &edits, on_shards, flow, moves_tables, ..*planner };
             match subject.goal {
                 Goal::Whole => pushdown::divided(&planner, std::slice::from_ref(driver), true)?,
                 Goal::Partial | Goal::Scan => pushdown::on_shards(&planner, driver, planner.on_shards.render_all()),
