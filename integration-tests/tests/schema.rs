@@ -1,5 +1,7 @@
 //! DDL, distribution and reference tables, compared with one PostgreSQL and checked behind the workers.
 
+mod partitions;
+
 use howdah_integration_tests::{Cluster, Comparison, Protocol, Twins, url_of_database};
 use std::path::Path;
 
@@ -26,6 +28,41 @@ async fn assert_copies_agree(cluster: &Cluster, table: &str) {
         format!("SELECT count(*) || ' ' || md5(coalesce(string_agg(t::text, '' ORDER BY t::text), '')) FROM {table} t");
     let copies = behind(cluster, &sql).await;
     assert!(copies.iter().all(|copy| *copy == copies[0]), "the copies of {table} differ: {copies:?}");
+}
+
+/// Runs a script of `tests/schema` on both. A statement must succeed unless its line ends in `-- fails`, or in
+/// `-- refused` if only Howdah fails it. The shards must match their shells after each paragraph.
+async fn run_script(twins: &Twins, both: &mut Comparison, name: &str) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/schema").join(name);
+    let mut faults = Vec::new();
+    for paragraph in std::fs::read_to_string(path).unwrap().split("\n\n") {
+        for line in paragraph.replace("\n  ", " ").lines().filter(|line| !line.starts_with("--")) {
+            let (statements, expected) = line.rsplit_once("; -- ").unwrap_or((line, "succeeds"));
+            for sql in pg_query::split_with_scanner(statements).unwrap() {
+                faults.extend(fault_of(both, sql.trim(), expected).await);
+            }
+        }
+        let drift = behind(&twins.cluster, DRIFT).await.into_iter().find(|drift| drift != "none");
+        faults.extend(drift.map(|drift| format!("{}\nleaves drift: {drift}", paragraph.lines().next().unwrap())));
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n\n"));
+}
+
+async fn fault_of(both: &mut Comparison, sql: &str, expected: &str) -> Option<String> {
+    let (answer, is_expected) = if expected == "refused" {
+        let answer = both.howdah.ask(sql, both.protocol).await.unwrap();
+        let is_refusal = answer.is_refusal();
+        (answer, is_refusal)
+    } else {
+        match both.compare(sql).await {
+            Ok(answer) => {
+                let is_expected = answer.error.is_some() == (expected == "fails");
+                (answer, is_expected)
+            }
+            Err(difference) => return Some(difference.to_string()),
+        }
+    };
+    (!is_expected).then(|| format!("{sql}\nis marked \"{expected}\", but gave {:?} {:?}", answer.tags, answer.error))
 }
 
 #[tokio::test]
@@ -147,7 +184,7 @@ async fn what_cannot_be_done_right_is_refused_and_leaves_nothing() {
         "DROP TRIGGER howdah_guard ON t",
         "SELECT create_distributed_table('odd', 'size')",
         "SELECT create_distributed_table('odd', 'k')",
-        "SELECT create_distributed_table('parted', 'k')",
+        "SELECT create_distributed_table('parted', 'k', 'append')",
         "SELECT run('SELECT FROM t')",
         "SELECT run('DELETE FROM t')",
         "SELECT run('TRUNCATE t')",

@@ -1,7 +1,7 @@
 //! Plans `COPY` of a table.
 
 use crate::expand::defaults::{self, Dependencies};
-use crate::facts::{Name, Relation, Request};
+use crate::facts::{Name, Relation, RelationKind, Request};
 use crate::locality::positions;
 use crate::ordinal::Locator;
 use crate::plan::Appended;
@@ -81,6 +81,8 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
     let (colocation, key) = match context.database.tables.get(&table.id) {
         Some(Distribution::Reference) if copy.is_from => return Ok(CopyPlan::Reference { table: table.id }),
         Some(Distribution::Reference) | None => return Ok(CopyPlan::Home),
+        // PostgreSQL refuses it.
+        Some(_) if !copy.is_from && table.kind == RelationKind::Partitioned => return Ok(CopyPlan::Home),
         Some(&Distribution::Sharded { colocation, key }) => {
             (colocation, &table.columns[crate::key_column(table, key)?])
         }
@@ -125,7 +127,7 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
         defaults,
         references_itself: table.references_itself,
         opaque: table.write_code.opaque,
-        has_global_index: !table.global_indexes().is_empty(),
+        has_global_index: table.indexing.as_ref().is_some_and(|indexing| indexing.covers_new_rows()),
     })))
 }
 

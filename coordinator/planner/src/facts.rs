@@ -18,6 +18,8 @@ pub struct Facts {
     /// The functions behind the operators of this name that are not built in.
     pub(crate) operators: HashMap<Name, Arc<[Function]>>,
     pub(crate) types: HashMap<Name, Type>,
+    /// For a partitioned table, SQL for the id of the partition that holds a row. It names the row's columns.
+    pub(crate) partitions: HashMap<TableId, String>,
 }
 
 /// A name as it was written. The schema is empty if none was given.
@@ -47,6 +49,7 @@ pub(crate) struct Request {
     pub functions: BTreeSet<Name>,
     pub operators: BTreeSet<Name>,
     pub types: BTreeSet<Name>,
+    pub partitions: BTreeSet<TableId>,
 }
 
 impl Request {
@@ -111,6 +114,9 @@ pub(crate) struct Relation {
 pub(crate) struct Indexing {
     /// Its own, in the order in which they were made.
     pub indexes: Vec<GlobalIndex>,
+    /// One of its partitions has a global index, and one has a unique one.
+    pub has_indexed_partitions: bool,
+    pub has_unique_partitions: bool,
     /// The numbers of the columns whose change may change an entry.
     pub watched: Vec<i16>,
     /// A trigger or a generated column may change those in any `UPDATE`.
@@ -278,6 +284,7 @@ struct Reply {
     functions: Vec<(Name, Arc<[Function]>)>,
     operators: Vec<(Name, Arc<[Function]>)>,
     types: Vec<(Name, Option<Type>)>,
+    partitions: Vec<(TableId, String)>,
 }
 
 impl Facts {
@@ -292,6 +299,7 @@ impl Facts {
         };
         self.functions.extend(reply.functions);
         self.operators.extend(reply.operators);
+        self.partitions.extend(reply.partitions);
         for (name, relation) in reply.relations {
             let relation = relation.ok_or_else(|| missing("42P01", "relation", &name))?;
             self.relations.insert(name, relation);
@@ -325,6 +333,12 @@ impl View {
             && self.same_rights
             && !self.is_recursive
             && self.write_privileges.iter().any(|it| it == privilege)
+    }
+}
+
+impl Indexing {
+    pub fn covers_new_rows(&self) -> bool {
+        !self.indexes.is_empty() || self.has_indexed_partitions
     }
 }
 

@@ -1,8 +1,8 @@
-//! `DO` blocks. One runs at home, and then its DDL, its role changes and its writes to reference tables are repeated.
+//! `DO` blocks, and calls of code that may change the schema. Such code runs at home, and then its DDL, its role changes and its writes to reference tables are repeated.
 
 use super::calls::{ask_home, call_others, keyed, run_at_home};
 use super::change::{self, Command};
-use super::{reading, reference};
+use super::{distribute, reading, reference};
 use crate::executor::{Call, Executor};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
@@ -23,9 +23,8 @@ pub async fn run(executor: &mut Executor, block: &Statement) -> SqlResult<String
     {
         return Err(cannot_repeat("REASSIGN OWNED"));
     }
-    let roles_before = survey_roles(executor).await?;
-    let begin = change::begin(executor, "block", block);
-    executor.call(GroupId::HOME, begin.clone()).await?;
+    let is_secret = reading::may_hold_password(block);
+    begin(executor, is_secret).await?;
     let is_atomic = executor.in_block();
     let tag = run_at_home(executor, &block.text).await.map_err(|error| {
         if error.code() == INVALID_TRANSACTION_TERMINATION && !is_atomic {
@@ -36,6 +35,26 @@ pub async fn run(executor: &mut Executor, block: &Statement) -> SqlResult<String
         }
         error
     })?;
+    end(executor, is_secret).await.map(|()| tag)
+}
+
+/// Precedes a statement that calls such code, in its transaction.
+pub async fn before_administration(executor: &mut Executor) -> SqlResult<()> {
+    begin(executor, false).await
+}
+
+/// Follows such a statement, in its transaction.
+pub async fn after_administration(executor: &mut Executor) -> SqlResult<()> {
+    end(executor, true).await
+}
+
+async fn begin(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
+    executor.transaction.surveyed_roles = survey_roles(executor).await?;
+    executor.call(GroupId::HOME, change::begin(executor, "block", is_secret)).await.map(drop)
+}
+
+async fn end(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
+    let roles_before = std::mem::take(&mut executor.transaction.surveyed_roles);
     let report = change::end(executor, json!({ "is_block": true })).await?;
     let roles_after = survey_roles(executor).await?;
     if report.has_temporary {
@@ -45,7 +64,7 @@ pub async fn run(executor: &mut Executor, block: &Statement) -> SqlResult<String
     let changes_roles = roles_before != roles_after;
     if changes_roles || !report.commands.is_empty() {
         let roles = |sql| keyed(executor, sql).bind(roles_before.clone()).bind(roles_after.clone());
-        let mut calls = vec![begin];
+        let mut calls = vec![change::begin(executor, "block", is_secret)];
         calls.extend(changes_roles.then(|| roles("SELECT howdah.add_roles($1, $2, $3)")));
         for command in &report.commands {
             calls.extend(replay(executor, command)?);
@@ -57,7 +76,7 @@ pub async fn run(executor: &mut Executor, block: &Statement) -> SqlResult<String
         change::finish(executor, report).await?;
     }
     reference::after_reference_write(executor).await?;
-    Ok(tag)
+    distribute::carry_out_requests(executor).await
 }
 
 async fn survey_roles(executor: &mut Executor) -> SqlResult<String> {

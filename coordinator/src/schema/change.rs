@@ -1,8 +1,10 @@
 //! DDL inside a transaction: run at home, repeated on the other groups' shells, then reconciled onto the shards.
 
-use super::calls::{SEARCH_PATH, ask_home, ask_home_json, call_all, call_others, complete_rows, keyed, run_at_home};
+use super::calls::{
+    SEARCH_PATH, ask_home, ask_home_json, call_all, call_others, complete_rows, keyed, run_at_home, unexpected,
+};
 use super::relations::{self, Kind};
-use super::{global_index, reading, rows};
+use super::{distribute, global_index, partitions, reading, rows};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::Change;
 use howdah_common::error::{SqlError, SqlResult};
@@ -24,6 +26,8 @@ pub struct Report {
     pub has_temporary: bool,
     /// Distributed and reference tables that are gone.
     dropped: Vec<TableId>,
+    /// Tables that must now be distributed, such as a new partition of one that is.
+    joining: Vec<distribute::Plan>,
     /// For `howdah.reconcile`, one item for each touched relation.
     work: Vec<Value>,
 }
@@ -41,11 +45,17 @@ pub struct Command {
 
 pub async fn run(executor: &mut Executor, statement: &Statement) -> SqlResult<String> {
     let alterations = reading::alterations(&statement.node)?;
-    let referenced = relations::describe(executor, &relations::names(alterations.referenced)).await?;
+    let moved = partitions::moved(&statement.node);
+    let partition = relations::describe(executor, &relations::names(moved.map(|it| it.partition))).await?.pop();
+    // A table that is attached takes on the foreign keys of its parent.
+    let adopter =
+        moved.filter(|it| it.is_attached && partition.as_ref().is_some_and(|it| it.kind != Kind::Distributed));
+    let referenced = alterations.referenced.into_iter().chain(adopter.map(|it| it.parent));
+    let referenced = relations::describe(executor, &relations::names(referenced)).await?;
     let granted = relations::describe(executor, &relations::names(reading::granted(&statement.node))).await?;
     let grants_on_temporary = relations::are_temporary(&granted)?;
 
-    let begin = begin(executor, "statement", statement);
+    let begin = begin(executor, "statement", reading::may_hold_password(statement));
     executor.call(GroupId::HOME, begin.clone()).await?;
     let tag = run_at_home(executor, &statement.text).await.map_err(|error| {
         // PostgreSQL looked for the referenced rows in an empty shell.
@@ -62,6 +72,7 @@ pub async fn run(executor: &mut Executor, statement: &Statement) -> SqlResult<St
         "all_grants": reading::changes_unnamed_grants(&statement.node),
         "conversions": alterations.conversions,
         "redefaulted": alterations.redefaulted,
+        "partition": partition.map(|partition| partition.name),
     });
     let report = end(executor, hints).await?;
     if report.has_temporary || grants_on_temporary {
@@ -77,8 +88,15 @@ pub async fn run(executor: &mut Executor, statement: &Statement) -> SqlResult<St
     Ok(tag)
 }
 
-pub fn begin(executor: &Executor, mode: &str, statement: &Statement) -> Call {
-    let is_secret = reading::may_hold_password(statement);
+/// Runs one statement that Howdah has written, with the client's rights.
+pub async fn run_text(executor: &mut Executor, sql: &str) -> SqlResult<String> {
+    match howdah_planner::parse(sql).as_deref() {
+        Ok([statement]) => run(executor, statement).await,
+        _ => Err(unexpected(format!("{sql} is not one statement"))),
+    }
+}
+
+pub fn begin(executor: &Executor, mode: &str, is_secret: bool) -> Call {
     keyed(executor, "SELECT howdah.begin_change($1, $2, $3)").bind(mode).bind(is_secret.to_string())
 }
 
@@ -87,13 +105,16 @@ pub async fn end(executor: &mut Executor, hints: Value) -> SqlResult<Report> {
 }
 
 /// Follows the replay: brings shards and copies into line, and makes the transaction a schema change.
-pub async fn finish(executor: &mut Executor, report: Report) -> SqlResult<()> {
+pub async fn finish(executor: &mut Executor, mut report: Report) -> SqlResult<()> {
     let database = executor.database();
     executor.change_schema(report.dropped.iter().map(|&table| Change::Forget { database, table }).collect());
     for item in &report.work {
         for sequence in item["sequences"].as_array().into_iter().flatten() {
             hand_out_numbers(executor, item["name"].as_str().unwrap_or_default(), &sequence.to_string()).await?;
         }
+    }
+    for plan in report.joining {
+        report.work.extend(distribute::place(executor, plan).await?);
     }
     reconcile(executor, &report.work).await?;
     for item in report.work.iter().filter(|item| item["refill"] == true) {

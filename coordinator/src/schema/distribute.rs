@@ -1,6 +1,6 @@
 //! Carries out the requests that `create_distributed_table` and its like leave at home.
 
-use super::calls::{SEARCH_PATH, ask_home_json, complete_rows, keyed, set_mode, unexpected};
+use super::calls::{SEARCH_PATH, ask_home_json, complete_rows, keyed, unexpected};
 use super::{change, global_index, rows};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::{Change, Distribution, Shard};
@@ -10,15 +10,12 @@ use howdah_common::layout::Layout;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-/// A request that the home group has checked. The members about the key are absent for a reference table.
+/// Tables that the home group has checked, and how to distribute them. A reference table has nothing but its member.
 #[derive(Serialize, Deserialize)]
-struct Request {
-    table: TableId,
-    name: String,
-    namespace: NamespaceId,
-    has_rows: bool,
+pub struct Plan {
+    /// Parents come before their partitions.
+    members: Vec<Member>,
     column: Option<String>,
-    key: Option<i16>,
     key_family: Option<String>,
     layout: Option<Layout>,
     /// That of the table named by `colocate_with`, or else the one chosen here.
@@ -29,57 +26,63 @@ struct Request {
     is_alone: bool,
 }
 
-/// Precedes a statement that calls one of the functions, in its transaction.
-pub async fn before_administration(executor: &mut Executor) -> SqlResult<()> {
-    executor.call(GroupId::HOME, set_mode(executor, Some("administer"))).await.map(drop)
+#[derive(Serialize, Deserialize)]
+struct Member {
+    table: TableId,
+    name: String,
+    namespace: NamespaceId,
+    has_rows: bool,
+    key: Option<i16>,
 }
 
-/// Follows such a statement, in its transaction.
-pub async fn after_administration(executor: &mut Executor) -> SqlResult<()> {
-    let requests = executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.take_requests($1)")).await?;
+/// Follows the code that may have left requests, in its transaction.
+pub async fn carry_out_requests(executor: &mut Executor) -> SqlResult<()> {
+    let requests = executor.call(GroupId::HOME, Call::internal("SELECT howdah.take_requests()")).await?;
     for [request] in complete_rows(requests) {
         if serde_json::from_str::<Value>(&request).map_err(unexpected)?.get("index").is_some() {
             global_index::create(executor, &request).await?;
             continue;
         }
-        let request =
-            ask_home_json(executor, Call::internal("SELECT howdah.examine_request($1)").bind(request)).await?;
-        distribute(executor, request).await?;
+        let plan = ask_home_json(executor, Call::internal("SELECT howdah.examine_request($1)").bind(request)).await?;
+        let work = place(executor, plan).await?;
+        change::reconcile(executor, &work).await?;
     }
     Ok(())
 }
 
-async fn distribute(executor: &mut Executor, mut request: Request) -> SqlResult<()> {
+/// Makes the shards or copies and moves the rows. Returns the work that is left for [`change::reconcile`].
+pub async fn place(executor: &mut Executor, mut plan: Plan) -> SqlResult<Vec<Value>> {
     let database = executor.database();
-    if let (Some(family), Some(layout), None) = (&request.key_family, request.layout.clone(), request.colocation) {
+    if let (Some(family), Some(layout), None) = (&plan.key_family, plan.layout.clone(), plan.colocation) {
         let catalog = &executor.coordinator().catalog;
-        let (count, is_default) = (request.shard_count, !request.is_alone);
-        request.colocation = Some(catalog.colocation(database, family, layout, count, is_default).await?);
+        plan.colocation = Some(catalog.colocation(database, family, layout, plan.shard_count, !plan.is_alone).await?);
     }
-    let (distribution, shards) = match request.colocation.zip(request.key) {
-        Some((colocation, key)) => (Distribution::Sharded { colocation, key }, shards_of(executor, colocation)?),
-        None => (Distribution::Reference, Vec::new()),
-    };
+    let shards = plan.colocation.map(|id| shards_of(executor, id)).transpose()?.unwrap_or_default();
 
     let sql = format!("SELECT howdah.distribute($1, $2, $3, {SEARCH_PATH})");
     let prepare = |group| {
         let own: Vec<_> = shards.iter().filter(|shard| shard.group == group).collect();
-        (group, keyed(executor, &sql).bind(json!(request).to_string()).bind(json!(own).to_string()))
+        (group, keyed(executor, &sql).bind(json!(plan).to_string()).bind(json!(own).to_string()))
     };
     let calls = executor.groups().into_iter().map(prepare).collect();
     executor.call_each(calls).await?;
 
-    match distribution {
-        Distribution::Reference => rows::refill_copies(executor, &request.name).await?,
-        Distribution::Sharded { .. } if request.has_rows => {
-            let is_appended = matches!(request.layout, Some(Layout::Append { .. }));
-            rows::move_to_shards(executor, &request.name, &shards, is_appended).await?
+    let is_appended = matches!(plan.layout, Some(Layout::Append { .. }));
+    let mut work = Vec::new();
+    for member in &plan.members {
+        let distribution = match plan.colocation.zip(member.key) {
+            Some((colocation, key)) => Distribution::Sharded { colocation, key },
+            None => Distribution::Reference,
+        };
+        if distribution == Distribution::Reference {
+            rows::refill_copies(executor, &member.name).await?;
+        } else if member.has_rows {
+            rows::move_to_shards(executor, &member.name, &shards, is_appended).await?;
         }
-        Distribution::Sharded { .. } => {}
+        executor.change_schema(vec![Change::Distribute { database, table: member.table, distribution }]);
+        work.push(json!({ "name": member.name, "namespace": member.namespace, "is_new": true }));
     }
-    executor.change_schema(vec![Change::Distribute { database, table: request.table, distribution }]);
-    change::reconcile(executor, &[json!({ "name": request.name, "namespace": request.namespace, "is_new": true })])
-        .await
+    Ok(work)
 }
 
 fn shards_of(executor: &Executor, id: ColocationId) -> SqlResult<Vec<Shard>> {

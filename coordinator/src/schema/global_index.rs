@@ -1,6 +1,6 @@
 //! Makes indexes global: the unique ones that lack the shard key, and those that `create_global_index` asks for.
 
-use super::calls::{SEARCH_PATH, ask_home, call_all, complete_rows, keyed, unexpected};
+use super::calls::{SEARCH_PATH, ask_home, call_all, complete_rows, keyed};
 use super::change;
 use super::relations::{Relation, text_array};
 use crate::executor::{Call, Executor};
@@ -48,12 +48,5 @@ pub async fn create(executor: &mut Executor, request: &str) -> SqlResult<()> {
             change::run(executor, statement).await.map(|_| ())
         }
         _ => Err(SqlError::raised(SqlState::SYNTAX_ERROR, "columns must be a list of keys, as CREATE INDEX takes")),
-    }
-}
-
-pub async fn drop(executor: &mut Executor, index: &str) -> SqlResult<String> {
-    match howdah_planner::parse(&format!("DROP INDEX {index}")).as_deref() {
-        Ok([statement]) => change::run(executor, statement).await,
-        _ => Err(unexpected(format!("{index} is no name of an index"))),
     }
 }

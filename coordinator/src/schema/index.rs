@@ -4,9 +4,9 @@
 //! and a statement that was cut short can be run again.
 
 use super::calls::{SEARCH_PATH, call_all, call_others, complete_rows, keyed, marked, run_at_home, run_scripts};
-use super::global_index;
 use super::reading::{self, deparse};
 use super::relations::{self, Kind, Relation};
+use super::{change, global_index};
 use crate::executor::{Call, Executor};
 use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
@@ -87,7 +87,7 @@ pub async fn drop_concurrently(executor: &mut Executor, text: &str, drop: &DropS
     // Its entries and the shards' triggers must go at one moment, so the drop is an ordinary one.
     if !global_index::named(executor, &found).await?.is_empty() {
         executor.transaction.open_implicitly();
-        return global_index::drop(executor, &index.name).await;
+        return change::run_text(executor, &format!("DROP INDEX {}", index.name)).await;
     }
     let mut scripts = Vec::new();
     for (group, shards) in relations::counterparts(executor, &found, false).await? {

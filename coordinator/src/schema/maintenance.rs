@@ -1,6 +1,6 @@
 //! Commands that act on a table's storage, and so have to name its shards: `TRUNCATE`, `LOCK`, `VACUUM` and their like.
 
-use super::calls::{call_all, keyed, marked, run_at_home, run_everywhere, run_scripts, set_mode};
+use super::calls::{call_all, complete_rows, keyed, marked, run_at_home, run_everywhere, run_scripts, set_mode};
 use super::global_index;
 use super::reading::{self, deparse, node};
 use super::relations::{self, Kind, NAMED, Relation};
@@ -16,7 +16,7 @@ use pg_query::{Node, NodeEnum};
 /// Each group truncates shells and shards in one statement, because foreign keys tie them together.
 pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateStmt) -> SqlResult<String> {
     let cascades = truncate.behavior() == DropBehavior::DropCascade;
-    let reached = if cascades { format!("howdah.with_referrers({NAMED})") } else { NAMED.to_owned() };
+    let reached = format!("howdah.{}({NAMED})", if cascades { "with_referrers" } else { "with_all_partitions" });
     let names = relations::text_array(&relations::names(reading::relations(&truncate.relations)));
     let tables = relations::describe_query(executor, &reached, names).await?;
     if !relations::any(&tables, Kind::Distributed) && !relations::any(&tables, Kind::Reference) {
@@ -65,7 +65,8 @@ pub async fn vacuum(executor: &mut Executor, text: &str, vacuum: &VacuumStmt) ->
     };
     let tag = run_on_named(executor, text, reading::relations(&vacuum.rels), for_shards).await?;
     if !vacuum.is_vacuumcmd || reading::option(&vacuum.options, "analyze").is_some() {
-        let named = relations::describe(executor, &relations::names(reading::relations(&vacuum.rels))).await?;
+        let names = relations::text_array(&relations::names(reading::relations(&vacuum.rels)));
+        let named = relations::describe_query(executor, &format!("howdah.with_all_partitions({NAMED})"), names).await?;
         let placed = named.into_iter().filter(|table| matches!(table.kind, Kind::Distributed | Kind::Reference));
         let names = (!vacuum.rels.is_empty()).then(|| placed.map(|table| table.name).collect());
         crate::statistics::after_analysis(executor, names).await?;
@@ -73,12 +74,41 @@ pub async fn vacuum(executor: &mut Executor, text: &str, vacuum: &VacuumStmt) ->
     Ok(tag)
 }
 
+/// The leaves of a partitioned table or index. PostgreSQL would take a transaction for each, which it cannot inside the
+/// statement's own. None for any other relation, and where PostgreSQL's error about that is the right answer.
+async fn leaves(executor: &mut Executor, name: Option<String>) -> SqlResult<Option<Vec<[String; 3]>>> {
+    let Some(name) = name.filter(|_| executor.in_transaction() && !executor.in_block()) else { return Ok(None) };
+    let ask = Call::internal("SELECT * FROM howdah.name_leaves(pg_catalog.to_regclass($1))").bind(name);
+    let rows = executor.call(GroupId::HOME, ask).await?;
+    Ok((!rows.rows.is_empty()).then(|| complete_rows(rows).collect()))
+}
+
+fn range_var(schemaname: String, relname: String) -> Option<RangeVar> {
+    Some(RangeVar { schemaname, relname, inh: true, ..Default::default() })
+}
+
 pub async fn cluster(executor: &mut Executor, text: &str, cluster: &ClusterStmt) -> SqlResult<String> {
+    let table = cluster.relation.as_ref().filter(|_| !cluster.indexname.is_empty());
+    let index = table.map(|table| relations::quoted([&*table.schemaname, &cluster.indexname]));
+    if let Some(leaves) = leaves(executor, index).await? {
+        for [schema, indexname, table] in leaves {
+            let own = ClusterStmt { relation: range_var(schema, table), indexname, ..cluster.clone() };
+            Box::pin(self::cluster(executor, &deparse(NodeEnum::ClusterStmt(own.clone()))?, &own)).await?;
+        }
+        return Ok("CLUSTER".into());
+    }
     let for_shard = |shard| NodeEnum::ClusterStmt(ClusterStmt { relation: Some(shard), ..cluster.clone() });
     run_on_named(executor, text, &cluster.relation, |shards| shards.into_iter().map(for_shard).collect()).await
 }
 
 pub async fn reindex(executor: &mut Executor, text: &str, reindex: &ReindexStmt) -> SqlResult<String> {
+    if let Some(leaves) = leaves(executor, relations::names(&reindex.relation).pop()).await? {
+        for [schema, name, _] in leaves {
+            let own = ReindexStmt { relation: range_var(schema, name), ..reindex.clone() };
+            Box::pin(self::reindex(executor, &deparse(NodeEnum::ReindexStmt(own.clone()))?, &own)).await?;
+        }
+        return Ok("REINDEX".into());
+    }
     let is_schema = reindex.kind() == ReindexObjectType::ReindexObjectSchema;
     let kind = if is_schema { ReindexObjectType::ReindexObjectTable.into() } else { reindex.kind };
     let for_shard = |shard| NodeEnum::ReindexStmt(ReindexStmt { kind, relation: Some(shard), ..reindex.clone() });

@@ -12,12 +12,13 @@ mod global_index;
 mod index;
 mod maintenance;
 mod metadata;
+mod partitions;
 mod reading;
 mod reference;
 mod relations;
 mod rows;
 
-pub use distribute::{after_administration, before_administration};
+pub use block::{after_administration, before_administration};
 pub use metadata::provide_metadata;
 pub use reference::{after_reference_write, before_reference_write};
 
@@ -68,9 +69,7 @@ pub async fn run(executor: &mut Executor, statement: &Statement) -> SqlResult<St
         IndexStmt(index) if index.concurrent => index::create_concurrently(executor, text, index).await,
         DropStmt(drop) if drop.concurrent => index::drop_concurrently(executor, text, drop).await,
         AlterTableStmt(alter) if reading::detaches_concurrently(alter) => {
-            let tag = calls::run_everywhere(executor, &calls::marked(text)).await?;
-            executor.publish_schema_change(Vec::new()).await?;
-            Ok(tag)
+            partitions::detach_concurrently(executor, statement).await
         }
         CreatedbStmt(create) => database::create(executor, text, create).await,
         DropdbStmt(drop) => database::drop(executor, text, drop).await,

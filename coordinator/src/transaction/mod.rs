@@ -45,6 +45,8 @@ pub struct Transaction {
     pub scratch_leases: Vec<LeaseId>,
     /// The tables that it has run `ANALYZE` on.
     pub analysed: Vec<String>,
+    /// The roles as they were before the code that is running, which may change them.
+    pub surveyed_roles: String,
     isolation: Option<Isolation>,
     /// The one group of a serializable transaction.
     serial_group: Option<GroupId>,
@@ -113,6 +115,7 @@ impl Transaction {
             setting_changes: SettingChanges::default(),
             scratch_leases: Vec::new(),
             analysed: Vec::new(),
+            surveyed_roles: String::new(),
             isolation: None,
             serial_group: None,
             history: Vec::new(),

@@ -18,6 +18,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "guards",
     "keys",
     "layouts",
+    "partitions",
     "limits",
     "shard_columns",
     "shard_parts",
@@ -43,6 +44,8 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "session",
     "decisions",
     "moves",
+    "partition_rows",
+    "time_partitions",
     "retention",
     "journal"
 ];

@@ -91,7 +91,7 @@ const PORTABLE_PREFIXES: &[&str] = &[
 ];
 const SEQUENCE_FUNCTIONS: &[&str] = &["nextval", "setval", "currval", "lastval"];
 const ADMINISTRATIVE_FUNCTIONS: &[&str] =
-    &["create_distributed_table", "create_reference_table", "create_global_index"];
+    &["create_distributed_table", "create_reference_table", "create_global_index", "create_time_partitions"];
 /// Their values are object ids, which differ between groups. Text search names are looked up alike everywhere.
 const HOME_TYPES: &[&str] = &[
     "regclass",

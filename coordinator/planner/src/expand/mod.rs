@@ -2,6 +2,7 @@
 
 pub mod defaults;
 pub mod insert;
+mod partitions;
 mod sequences;
 mod view_targets;
 mod views;
@@ -21,6 +22,9 @@ pub fn step(
     view_targets::rewrite(query, &mut edits)?;
     if edits.is_empty() {
         views::inline(query, &mut edits)?;
+    }
+    if edits.is_empty() {
+        partitions::spell_out(query, &mut edits)?;
     }
     if edits.is_empty() {
         defaults::spell_out(query, &mut edits)?;

@@ -1,6 +1,6 @@
 //! `WHERE CURRENT OF`, and the cursors that it names.
 
-use super::{Planner, access, beside};
+use super::{Planner, access, beside, row_ids};
 use crate::analysis::{Query, TOP};
 use crate::locality::Driver;
 use crate::locality::pins::row_hash;
@@ -45,7 +45,8 @@ pub fn with_row_ids(query: &Query) -> Option<(String, TableId)> {
     let only = locked.next().filter(|it| {
         locked.next().is_none() && it.table.relation.may_select && !query.items[it.key.item].alias_hidden
     })?;
-    let from = Clauses::of(statement).filter(|_| top.open || !top.outputs.is_empty())?.from;
+    let has_place = !row_ids::is_partitioned(only.table);
+    let from = Clauses::of(statement).filter(|_| has_place && (top.open || !top.outputs.is_empty()))?.from;
     let (list, rest) = (statement.slice(0..from), statement.slice(from..statement.span().end));
     let (hash, alias) = (row_hash(query, only), identifier(query.items[only.key.item].alias));
     Some((format!("{list}, {hash} AS howdah_hash, {alias}.ctid AS howdah_row {rest}"), only.table.relation.id))

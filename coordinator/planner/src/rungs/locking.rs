@@ -218,7 +218,8 @@ fn in_turn(planner: &Planner, select: &SelectStmt, driver: &Driver, inputs: Inpu
     let resolve = |sql| with_inputs(sql, &kept);
 
     let [spare, rows] = [(); 2].map(|()| planner.supplies.parameter(Supplied::Variable));
-    let (row, wanted) = (format!("{}.ctid", identifier(query.items[driver.item].alias)), pieces.limit.rows_needed());
+    let alias = identifier(query.items[driver.item].alias);
+    let (row, wanted) = (row_ids::within_shard(driver.table.table, &alias), pieces.limit.rows_needed());
     let limit = sql![" LIMIT greatest(", wanted.clone(), " + CAST(", Part::Parameter(spare), " AS bigint), 0)"];
     let list = sql![format!("SELECT {}, {row}", row_hash(query, driver.table)), pieces.sorted.clone()];
     let scan = sql![pieces.with.clone(), list, pieces.from.clone(), pieces.filter(None)];
@@ -235,7 +236,7 @@ fn in_turn(planner: &Planner, select: &SelectStmt, driver: &Driver, inputs: Inpu
     ];
     let scanned = inputs::whole(scan, inputs::numbered(2 + pieces.directions.len()));
 
-    let chosen = sql![&*row, " = ANY (CAST(", Part::Parameter(rows), " AS pg_catalog.tid[]))"];
+    let chosen = row_ids::is_among(driver.table.table, &alias, Part::Parameter(rows).into());
     let list = sql![pieces.list.clone(), format!(", CAST({row} AS pg_catalog.text)")];
     let lock = sql![pieces.with.clone(), list, pieces.from.clone(), pieces.filter(Some(chosen))];
     let lock = resolve(sql![lock, pieces.order(pieces.first_sorted(), position), locking_text(select)]);

@@ -157,7 +157,11 @@ impl Rewrite<'_, '_, '_> {
         let sql = sql![
             edits.render_clauses(0..clauses.target.start - 1),
             if clauses.target.start > 1 { " " } else { "" },
-            format!("SELECT {alias}.ctid, {}, ", row_hash(planner.query, self.target)),
+            format!(
+                "SELECT {}, {}, ",
+                row_ids::within_shard(self.target.table, alias),
+                row_hash(planner.query, self.target)
+            ),
             Sql::join(values.iter().map(|(on_shard, _)| on_shard.clone()), ", "),
             " FROM ",
             clauses.relations(edits),
@@ -206,7 +210,8 @@ impl Rewrite<'_, '_, '_> {
     fn update(&self, rows: Sql, returning: Option<Sql>) -> Step {
         let assigned = || self.columns.iter().enumerate().filter(|(_, column)| self.assignment(column).is_some());
         let set = assigned().map(|(at, column)| format!("{} = howdah_{}", identifier(&column.name), value_column(at)));
-        let condition = format!(" AS howdah_new WHERE {}.ctid = howdah_{ROW}", self.alias);
+        let is_row = row_ids::is_row(self.target.table, &self.alias, &format!("howdah_{ROW}"));
+        let condition = format!(" AS howdah_new WHERE {is_row}");
         let sql = sql!["UPDATE ", self.shard(), " SET ", Sql::join(set, ", "), " FROM ", Part::Input(0), condition];
         let columns = [ROW.to_owned()].into_iter().chain(assigned().map(|(at, _)| value_column(at))).collect();
         self.by_hash(sql, returning, columns, rows, OLD_HASH.into())

@@ -1,8 +1,10 @@
-//! A `ctid` names a row only together with its shard.
+//! A `ctid` names a row only together with its shard, and in a partitioned table with its partition too.
 
 use crate::analysis::{Meaning, Query, Sharded, Table};
+use crate::facts::RelationKind;
 use crate::locality::pins::row_hash;
-use crate::syntax::splice::Edits;
+use crate::plan::Sql;
+use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tokens::Span;
 use crate::syntax::tree::{self, child};
 use crate::{PlanError, refuse};
@@ -36,6 +38,35 @@ pub fn check_readable(table: Table) -> Result<(), PlanError> {
     let what =
         format!("on many shards this statement needs the privilege to select all of table \"{}\"", table.relation.name);
     refuse(what, "Grant SELECT on the table, or filter on one shard key value.")
+}
+
+pub fn is_partitioned(table: Table) -> bool {
+    table.relation.kind == RelationKind::Partitioned
+}
+
+/// What tells a row from the others of its shard: its `ctid`, or text that also names its partition.
+pub fn within_shard(table: Table, alias: &str) -> String {
+    if is_partitioned(table) {
+        format!("pg_catalog.concat({alias}.tableoid, {alias}.ctid)")
+    } else {
+        format!("{alias}.ctid")
+    }
+}
+
+/// The condition that a row is the one that [`within_shard`] called `id`.
+pub fn is_row(table: Table, alias: &str, id: &str) -> String {
+    let is_same = format!("{} = {id}", within_shard(table, alias));
+    let place = format!("CAST(pg_catalog.ltrim({id}, '0123456789') AS pg_catalog.tid)");
+    if is_partitioned(table) { format!("{alias}.ctid = {place} AND {is_same}") } else { is_same }
+}
+
+/// The same for the text of an array of them.
+pub fn is_among(table: Table, alias: &str, ids: Sql) -> Sql {
+    if !is_partitioned(table) {
+        return sql![alias, ".ctid = ANY (CAST(", ids, " AS pg_catalog.tid[]))"];
+    }
+    let (ids, own) = (sql!["CAST(", ids, " AS pg_catalog.text[])"], within_shard(table, alias));
+    sql![alias, ".ctid = ANY (howdah.places_of(", ids.clone(), ")) AND ", own, " = ANY (", ids, ")"]
 }
 
 /// The table whose `ctid` an expression is, and its tokens.

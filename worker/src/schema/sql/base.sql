@@ -67,10 +67,9 @@ END $$;
 
 -- Says what the coordinator is doing in this transaction, until it says otherwise:
 --   statement  running one utility statement of the client's
---   block      running a DO block at home
+--   block      running a DO block at home, or a statement that calls a function which may change the schema
 --   replay     repeating a command of such a block in another group
 --   reference  running a statement that writes reference tables at home
---   administer running a statement that calls create_distributed_table or its like
 --   truncate   running a TRUNCATE that names the shards too
 --   reconcile  changing shards, copies and guards
 --   NULL       none of these

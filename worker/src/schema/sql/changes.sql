@@ -23,7 +23,8 @@ BEGIN
 END $$;
 
 -- What the existing rows of a distributed table get in each new column. PostgreSQL has evaluated a stable default once,
--- for the shell. Only if it rewrote the shell instead do the shards evaluate the default themselves.
+-- for the shell. Only if it rewrote the shell instead do the shards evaluate the default themselves. For a partitioned
+-- table it has done either to the partitions.
 CREATE FUNCTION howdah.fills(t howdah.tables, is_rewritten boolean, hints jsonb) RETURNS jsonb
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -37,19 +38,21 @@ BEGIN
             WHEN a.atthasmissing THEN quote_literal(array_to_string(a.attmissingval, ''))
             WHEN is_rewritten THEN coalesce(n.fill, howdah.check_clockless(c.expression))
             ELSE 'NULL' END)
-        FROM howdah.columns c JOIN pg_attribute a ON (a.attrelid, a.attnum) = (c.relation, c.number)
+        FROM howdah.columns c
+        LEFT JOIN pg_attribute a ON (a.attrelid, a.attname) = ((SELECT min(leaf) FROM howdah.leaves(t.relation) leaf), c.name)
         LEFT JOIN howdah.numbered_columns(t) n ON n.name = c.name
         WHERE c.relation = t.relation AND c.number > t.columns AND NOT c.is_dropped);
 END $$;
 
 -- What howdah.reconcile needs to know of a touched relation. `refill` asks for the copies of a reference table to be
 -- replaced, because each has evaluated a default or a conversion by itself.
-CREATE FUNCTION howdah.describe_work(relation oid, is_rewritten boolean, hints jsonb) RETURNS jsonb
+CREATE FUNCTION howdah.describe_work(relation oid, rewritten oid[], hints jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
     c pg_class := (SELECT c FROM pg_class c WHERE oid = relation);
     t howdah.tables := (SELECT t FROM howdah.tables t WHERE t.relation = c.oid);
     work jsonb := jsonb_build_object('name', relation::regclass::text, 'namespace', c.relnamespace);
+    is_rewritten boolean := rewritten <> '{}' AND ARRAY(SELECT howdah.leaves(relation)) && rewritten;
 BEGIN
     PERFORM howdah.check_table(relation);
     IF t.key IS NOT NULL THEN
@@ -64,8 +67,9 @@ BEGIN
         WHERE hints -> 'conversions' ? howdah.column_list(t.relation, ARRAY[t.key], '%s');
         PERFORM howdah.check_clockless(value) FROM jsonb_each_text(hints -> 'conversions');
         work := work || jsonb_build_object(
-            'fills', howdah.fills(t, is_rewritten, hints), 'conversions', hints -> 'conversions',
-            'sequences', ARRAY(SELECT sequence::bigint FROM howdah.numbered_columns(t) WHERE is_rewritten));
+            'fills', howdah.fills(t, is_rewritten, hints), 'conversions', CASE WHEN NOT c.relispartition THEN hints -> 'conversions' END,
+            'sequences', ARRAY(SELECT sequence::bigint FROM howdah.numbered_columns(t)
+                               WHERE is_rewritten AND NOT c.relispartition));
     ELSIF t.relation IS NOT NULL THEN
         work := work || jsonb_build_object('refill', is_rewritten OR EXISTS (
             SELECT FROM pg_attribute a LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
@@ -89,6 +93,7 @@ CALL howdah.make_exact('howdah.describe_work');
 --   all_grants   it may have changed privileges on any relation or schema
 --   conversions  the USING expression of each column whose type it changes
 --   redefaulted  the columns whose default it sets or drops
+--   partition    the table that it attaches or detaches, which spares the other partitions
 --   is_block     it is a DO block
 CREATE FUNCTION howdah.end_change(key text, hints jsonb) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -98,24 +103,36 @@ DECLARE
     commands jsonb := (SELECT coalesce(jsonb_agg(command), '[]') FROM unnest(entries) WHERE kind = 'permanent');
     all_grants boolean := (hints ->> 'all_grants')::boolean OR hints ? 'is_block' AND jsonb_path_exists(
         commands, '$[*].tag ? (@ == "GRANT" || @ == "REVOKE" || @ == "ALTER SCHEMA" || @ == "DROP OWNED")');
+    rewritten oid[] := ARRAY(SELECT relation FROM unnest(entries) WHERE kind = 'rewritten');
+    touched oid[];
+    joining jsonb[];
 BEGIN
     PERFORM howdah.check_key(key), howdah.set_mode(key, NULL);
     IF entries <> '{}' THEN
         DELETE FROM howdah.journal WHERE transaction = own;
     END IF;
+    touched := ARRAY(
+        SELECT relation
+        FROM (SELECT member, position FROM unnest(entries), howdah.with_partitions(relation) member
+              WHERE kind IN ('touched', 'rewritten') AND (member = relation OR hints ->> 'partition' IS NULL)
+              UNION ALL
+              SELECT howdah.with_partitions(howdah.find(hints ->> 'partition')), NULL
+              UNION ALL
+              SELECT howdah.find(name), NULL FROM jsonb_array_elements_text(hints -> 'granted') name
+              UNION ALL
+              SELECT relation, NULL FROM howdah.tables WHERE all_grants) named (relation, position)
+        WHERE EXISTS (SELECT FROM pg_class WHERE oid = relation)
+        GROUP BY relation ORDER BY min(position));
+    joining := ARRAY(SELECT plan FROM unnest(touched) relation, howdah.joining_plan(relation) plan WHERE plan IS NOT NULL);
     RETURN jsonb_build_object(
         'commands', commands,
         'has_temporary', EXISTS (SELECT FROM unnest(entries) WHERE kind = 'temporary'),
         'dropped', ARRAY(SELECT relation::bigint FROM unnest(entries) WHERE kind = 'dropped'),
+        'joining', joining,
         'work', ARRAY(
-            SELECT howdah.describe_work(relation, bool_or(kind = 'rewritten'), hints)
-            FROM (SELECT relation, kind, position FROM unnest(entries) WHERE kind IN ('touched', 'rewritten')
-                  UNION ALL
-                  SELECT howdah.find(name), 'touched', NULL FROM jsonb_array_elements_text(hints -> 'granted') name
-                  UNION ALL
-                  SELECT relation, 'touched', NULL FROM howdah.tables WHERE all_grants) touched
-            WHERE EXISTS (SELECT FROM pg_class WHERE oid = relation)
-            GROUP BY relation ORDER BY min(position)));
+            SELECT howdah.describe_work(relation, rewritten, hints) FROM unnest(touched) relation
+            WHERE relation NOT IN (SELECT (member ->> 'table')::oid
+                                   FROM unnest(joining) plan, jsonb_array_elements(plan -> 'members') member)));
 END $$;
 
 -- Runs a command of a DO block as the block did.

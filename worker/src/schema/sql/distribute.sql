@@ -13,9 +13,9 @@ END $$;
 CREATE FUNCTION howdah.request(function text, relation regclass, details jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF howdah.mode() IS DISTINCT FROM 'administer' THEN
-        PERFORM howdah.refuse(format('%s cannot be called from inside a function or DO block', function),
-                              format('Run SELECT %s(...) as a statement of its own.', function));
+    IF howdah.mode() IS DISTINCT FROM 'block' THEN
+        PERFORM howdah.refuse(format('%s cannot be called from here', function),
+                              format('Run SELECT %s(...) as a statement of its own, or in a DO block.', function));
     ELSIF relation IS NULL THEN
         RAISE null_value_not_allowed USING MESSAGE = 'table_name must not be null';
     END IF;
@@ -26,22 +26,17 @@ BEGIN
                        true);
 END $$;
 
-CREATE FUNCTION howdah.take_requests(key text) RETURNS SETOF text
+CREATE FUNCTION howdah.take_requests() RETURNS SETOF text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY SELECT string_to_table(rtrim(current_setting('howdah.requests', true), E'\n'), E'\n');
-    PERFORM set_config('howdah.requests', '', true), howdah.set_mode(key, NULL);
+    PERFORM set_config('howdah.requests', '', true);
 END $$;
 
--- Locks and checks the table of a request, and says where its rows should go.
-CREATE FUNCTION howdah.examine_request(request jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Locks a table that is about to be distributed, and checks that it can be.
+CREATE FUNCTION howdah.check_distributable(shell regclass) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    shell regclass := (request ->> 'table')::oid;
     c pg_class := (SELECT c FROM pg_class c WHERE oid = shell);
-    key int2;
-    family text;
-    peer howdah.tables;
 BEGIN
     PERFORM howdah.check_owner(shell);
     IF c.relkind NOT IN ('r', 'p', 'f') THEN
@@ -54,14 +49,50 @@ BEGIN
     EXECUTE format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', shell);
     IF EXISTS (SELECT FROM howdah.tables WHERE relation = shell) THEN
         RAISE invalid_table_definition USING MESSAGE = format('table "%s" is already distributed', c.relname);
-    ELSIF EXISTS (SELECT FROM pg_index WHERE indrelid = shell AND NOT indisvalid) THEN
+    ELSIF c.relkind = 'r' AND EXISTS (SELECT FROM pg_index WHERE indrelid = shell AND NOT indisvalid) THEN
         PERFORM howdah.refuse(format('table "%s" cannot be distributed while it has an invalid index', c.relname),
                               'Drop or rebuild the index.');
     ELSIF howdah.has_fixed_snapshot() AND pg_relation_size(shell) > 0 THEN
         PERFORM howdah.refuse(format('the rows of table "%s" cannot be moved under an earlier snapshot', c.relname),
                               'Distribute the table in a READ COMMITTED transaction.');
     END IF;
+END $$;
 
+-- A table and those of its partitions that are distributed with it. The coordinator's `Member` says what each has.
+CREATE FUNCTION howdah.members(shell regclass, key_name name) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    members oid[] := ARRAY(SELECT m FROM howdah.with_partitions(shell) m WHERE m = shell OR NOT howdah.is_distributed(m));
+BEGIN
+    PERFORM howdah.check_distributable(unnest(members));
+    RETURN (SELECT jsonb_agg(jsonb_build_object(
+                       'table', m::bigint, 'name', m::regclass::text, 'has_rows', pg_relation_size(m) > 0,
+                       'namespace', (SELECT relnamespace::bigint FROM pg_class WHERE oid = m),
+                       'key', (SELECT attnum FROM pg_attribute WHERE (attrelid, attname) = (m, key_name))))
+            FROM unnest(members) m);
+END $$;
+
+-- How a table must be distributed because of where it stands. NULL if it need not be.
+CREATE FUNCTION howdah.joining_plan(shell oid) RETURNS jsonb LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT jsonb_build_object('members', howdah.members(shell, key_name::name), 'column', key_name, 'layout', layout,
+                                      'key_family', key_family, 'colocation', colocation)
+            FROM howdah.tables t, howdah.column_list(t.relation, ARRAY[t.key], '%s') key_name
+            WHERE t.relation = howdah.parent_of(shell) AND howdah.is_partitioned(t.relation)
+              AND NOT EXISTS (SELECT FROM howdah.tables WHERE relation = shell));
+END $$;
+
+-- Locks and checks the table of a request, and says where its rows should go.
+CREATE FUNCTION howdah.examine_request(request jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    shell regclass := (request ->> 'table')::oid;
+    c pg_class := (SELECT c FROM pg_class c WHERE oid = shell);
+    key int2;
+    family text;
+    peer howdah.tables;
+BEGIN
+    -- The lock keeps new partitions away while they are listed.
+    PERFORM howdah.check_distributable(shell);
     IF request ? 'column' THEN
         SELECT attnum INTO key FROM pg_attribute
         WHERE attrelid = shell AND attname = (request ->> 'column')::name AND attnum > 0;
@@ -84,13 +115,27 @@ BEGIN
     IF key IS NOT NULL THEN
         request := request || howdah.choose_layout(shell, key, request, peer);
     END IF;
-    RETURN request || jsonb_build_object('table', shell::oid::bigint, 'name', shell::text,
-                                         'namespace', c.relnamespace::bigint,
-                                         'key', key, 'key_family', family, 'colocation', peer.colocation,
-                                         'has_rows', pg_relation_size(shell) > 0);
+    RETURN request || jsonb_build_object('members', howdah.members(shell, (request ->> 'column')::name),
+                                         'key_family', family, 'colocation', peer.colocation);
 END $$;
 
--- They have as yet no columns.
+-- Makes a table's shards with their columns. Generated columns and partition keys hold the user's expressions, so this
+-- runs with the client's rights.
+CREATE FUNCTION howdah.create_bare_shards(key text, shell oid, namespace oid, shards jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    c pg_class := (SELECT c FROM pg_class c WHERE oid = shell);
+    columns text := (SELECT string_agg(howdah.column_definition(own, NULL), ', ' ORDER BY number) FROM howdah.columns own
+                     WHERE relation = shell);
+BEGIN
+    PERFORM howdah.execute(ARRAY(
+        SELECT format('CREATE %s TABLE %I.%I (%s) %s', CASE c.relpersistence WHEN 'u' THEN 'UNLOGGED' END, schema, c.relname,
+                      columns, 'PARTITION BY ' || pg_get_partkeydef(shell))
+        FROM howdah.ensure_shard_schemas(key, shell, namespace, shards) schema));
+END $$;
+CALL howdah.make_exact('howdah.create_bare_shards');
+
+-- Records a table's shards. Those that do not exist yet are made without columns.
 CREATE FUNCTION howdah.create_shards(shell oid, namespace oid, shards jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     c pg_class := (SELECT c FROM pg_class c WHERE oid = shell);
@@ -99,45 +144,56 @@ DECLARE
 BEGIN
     FOR s IN SELECT * FROM jsonb_to_recordset(shards) r (id bigint, min_hash int, max_hash int) LOOP
         name := format('%I.%I', howdah.ensure_shard_schema(shell, s.id, namespace), c.relname);
-        EXECUTE format('CREATE %s TABLE %s (); ALTER TABLE %2$s OWNER TO %s',
-                       CASE c.relpersistence WHEN 'u' THEN 'UNLOGGED' END, name, c.relowner::regrole);
+        IF to_regclass(name) IS NULL THEN
+            EXECUTE format('CREATE %s TABLE %s ()', CASE c.relpersistence WHEN 'u' THEN 'UNLOGGED' END, name);
+        END IF;
+        EXECUTE format('ALTER TABLE %s OWNER TO %s', name, c.relowner::regrole);
         INSERT INTO howdah.shards VALUES (shell, s.id, name::regclass, s.min_hash, s.max_hash);
         PERFORM howdah.tie('pg_class', name::regclass, 'pg_class', shell);
     END LOOP;
     PERFORM howdah.on_shards(shell, howdah.table_grants(shell, howdah.model_shard(shell))) WHERE shards <> '[]';
 END $$;
 
--- Records the table and makes this group's shards.
-CREATE FUNCTION howdah.register(key text, shell oid, plan jsonb, shards jsonb) RETURNS void
+-- Records the tables of a plan.
+CREATE FUNCTION howdah.register(key text, plan jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM howdah.check_key(key);
     INSERT INTO howdah.tables
-    SELECT shell, (plan ->> 'table')::bigint,
-           (SELECT attnum FROM pg_attribute WHERE attrelid = shell AND attname = (plan ->> 'column')::name),
+    SELECT c.oid, m.table, (SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attname = (plan ->> 'column')::name),
            plan ->> 'key_family', (plan ->> 'colocation')::bigint, nullif(plan -> 'layout', 'null'), relnatts
-    FROM pg_class WHERE oid = shell;
-    PERFORM howdah.check_table(shell);
-    PERFORM howdah.create_shards(shell, (plan ->> 'namespace')::oid, shards);
+    FROM jsonb_to_recordset(plan -> 'members') m ("table" bigint, name text) JOIN pg_class c ON c.oid = howdah.find(m.name);
+    PERFORM howdah.check_table(howdah.find(m ->> 'name')) FROM jsonb_array_elements(plan -> 'members') m;
+END $$;
+
+CREATE FUNCTION howdah.provide_shards(key text, shell oid, namespace oid, shards jsonb) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.check_key(key);
+    PERFORM howdah.create_shards(shell, namespace, shards);
     PERFORM howdah.protect(key, shell) WHERE howdah.is_reference(shell);
 END $$;
 
--- Readies this group for the table's rows. Indexes and constraints come after the rows, with howdah.reconcile.
+-- Readies this group for the rows of a plan's tables. Indexes and constraints come after the rows, with howdah.reconcile.
 -- `shards` lists this group's, each with its id and its range of hashes.
 CREATE FUNCTION howdah.distribute(key text, plan jsonb, shards jsonb, path text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    shell oid := howdah.find(plan ->> 'name');
+    shell oid;
+    namespace oid;
 BEGIN
     PERFORM howdah.set_mode(key, 'reconcile');
-    PERFORM howdah.register(key, shell, plan, shards);
-    IF shards <> '[]' THEN
+    PERFORM howdah.register(key, plan);
+    FOR shell, namespace IN SELECT howdah.find(m ->> 'name'), m ->> 'namespace' FROM jsonb_array_elements(plan -> 'members') m LOOP
+        PERFORM howdah.create_bare_shards(key, shell, namespace, shards);
+        PERFORM howdah.provide_shards(key, shell, namespace, shards);
+        CONTINUE WHEN shards = '[]';
         PERFORM howdah.reconcile_columns(shell, NULL, NULL, path);
         PERFORM howdah.execute(howdah.alter_table(s.shard, ARRAY[format(
             'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L OR howdah.admits_visitors(tableoid))',
             howdah.position_expression(shell), s.min_hash, s.max_hash)]))
-        FROM howdah.shards s WHERE s.relation = shell AND NOT howdah.is_appended(shell);
-    END IF;
+        FROM howdah.shards s WHERE s.relation = shell AND NOT howdah.is_appended(shell) AND NOT howdah.is_partitioned(shell);
+    END LOOP;
 END $$;
 
 -- Starts reading all rows of a table at home, whatever its policies say. An append table's are numbered by the shard

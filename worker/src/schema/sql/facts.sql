@@ -295,6 +295,8 @@ BEGIN
                 FROM pg_operator o JOIN pg_proc p ON p.oid = o.oprcode
                 WHERE oprname = (wanted ->> 'name')::name AND oprnamespace = ANY (schemas) AND o.oid >= 16384))
             FROM json_array_elements(request::json -> 'operators') wanted, howdah.searched(wanted, path) schemas),
+        'partitions', ARRAY(SELECT json_build_array(id::bigint, howdah.partition_expression(id::oid))
+                            FROM json_array_elements_text(request::json -> 'partitions') id),
         'types', ARRAY(
             SELECT json_build_array(wanted, (
                 SELECT json_build_object(

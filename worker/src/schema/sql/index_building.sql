@@ -35,6 +35,9 @@ BEGIN
     IF NOT howdah.is_distributed(shell) THEN
         PERFORM howdah.refuse(format('table "%s" needs no global index, as it is not distributed', howdah.name_of(shell)),
                               'Distribute the table first, or use CREATE INDEX.');
+    ELSIF howdah.is_partitioned(shell) THEN
+        PERFORM howdah.refuse(format('partitioned table "%s" cannot have a global index for look-ups', howdah.name_of(shell)),
+                              'Make one on each partition, and name the partition in the query.');
     END IF;
     INSERT INTO howdah.lookup_indexes VALUES (shell, request ->> 'index') ON CONFLICT DO NOTHING;
     RETURN format(E'CREATE INDEX %I ON %s (%s\n)', request ->> 'index', shell, request ->> 'keys');
@@ -51,6 +54,8 @@ BEGIN
     FOR t IN
         SELECT placed.* FROM jsonb_array_elements(work) item
         JOIN howdah.tables placed ON placed.relation = howdah.find(item ->> 'name') AND placed.key IS NOT NULL
+        -- A unique index holds the partition key, so the global indexes of the partitions enforce it.
+        WHERE NOT howdah.is_partitioned(placed.relation)
     LOOP
         -- An index may have been renamed.
         DELETE FROM howdah.lookup_indexes l WHERE l.relation = t.relation AND NOT EXISTS (
@@ -258,9 +263,9 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
     SELECT g.id
-    FROM unnest(names) name, howdah.find(name) named, howdah.relation_of('pg_class', named) shell,
-         howdah.global_indexes(shell) g
-    WHERE named IN (shell, g.index);
+    FROM unnest(names) name, howdah.find(name) named, howdah.with_partitions(named) member,
+         howdah.relation_of('pg_class', member) shell, howdah.global_indexes(shell) g
+    WHERE member IN (shell, g.index);
 END $$;
 
 -- For REINDEX. The old entries are deleted, not truncated, so that earlier snapshots still see them.

@@ -118,6 +118,7 @@ CREATE FUNCTION howdah.index_facts(shell oid, writes oid[]) RETURNS json LANGUAG
 DECLARE
     indexed oid[] := ARRAY(SELECT w FROM unnest(writes) w WHERE EXISTS (SELECT FROM howdah.global_indexes(w)));
     own pg_index[];
+    below pg_index[];
     watched int2[];
     capitals text := 'ABCDEFGHIJKLMNOPQRSTUVWXYZ';
     letters text := 'abcdefghijklmnopqrstuvwxyz';
@@ -126,13 +127,17 @@ BEGIN
         RETURN NULL;
     END IF;
     own := ARRAY(SELECT i FROM howdah.global_indexes(shell) g JOIN pg_index i ON i.indexrelid = g.index ORDER BY g.id);
+    below := ARRAY(SELECT i FROM howdah.leaves(shell) leaf, howdah.global_indexes(leaf) g, pg_index i
+                   WHERE leaf <> shell AND i.indexrelid = g.index);
     watched := ARRAY(
         SELECT unnest(howdah.watched_columns(i)) FROM unnest(own) i
         UNION
         SELECT unnest(k.confkey) FROM howdah.foreign_keys(shell) k
         WHERE k.confrelid = shell AND k.confupdtype NOT IN ('a', 'r'));
     RETURN json_build_object(
-        'watched', watched, 'watches_all', howdah.changes_unassigned(shell, watched),
+        'watched', watched, 'watches_all', howdah.changes_unassigned(shell, watched) OR below <> '{}',
+        'has_indexed_partitions', below <> '{}',
+        'has_unique_partitions', EXISTS (SELECT FROM unnest(below) i WHERE i.indisunique),
         'rewrites_inserts', howdah.rewrites_rows(shell, 4),
         'may_select', has_table_privilege(shell, 'SELECT'),
         'sees_all', has_table_privilege(shell, 'SELECT') AND NOT row_security_active(shell),

@@ -141,6 +141,7 @@ BEGIN
             INSERT INTO howdah.journal (kind, relation)
             SELECT 'touched', object.relation
             WHERE object.kind IN ('r', 'p', 'm', 'f', 'S') AND howdah.is_recording(mode);
+            PERFORM howdah.detach_shards(object.relation) WHERE object.kind = 'p' AND tag = 'ALTER TABLE';
         END IF;
         IF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN
             replacement := howdah.empty_definition(object.relation);

@@ -51,7 +51,7 @@ DECLARE
     points text[];
 BEGIN
     IF given IS NULL THEN
-        candidates := format('SELECT unnest(percentile_disc($2) WITHIN GROUP (ORDER BY %s)) FROM ONLY %s', name, shell);
+        candidates := format('SELECT unnest(percentile_disc($2) WITHIN GROUP (ORDER BY %s)) FROM %s', name, shell);
     ELSIF given @> '[null]' THEN
         RAISE null_value_not_allowed USING MESSAGE = 'split_points must not hold NULL';
     END IF;

@@ -109,20 +109,14 @@ DECLARE
     c pg_class := (SELECT c FROM pg_class c WHERE oid = relation);
     feature text;
 BEGIN
-    IF t.relation IS NULL AND c.relkind = 'r' AND howdah.has_fixed_snapshot() THEN
+    IF t.relation IS NULL AND c.relkind IN ('r', 'p') AND howdah.has_fixed_snapshot() THEN
         PERFORM howdah.check_still_undistributed(c);
     END IF;
-    IF t.relation IS NOT NULL AND c.relkind = 'p' OR EXISTS (
-        SELECT FROM pg_inherits i JOIN howdah.tables placed ON placed.relation IN (i.inhrelid, i.inhparent)
-        WHERE i.inhrelid = c.oid OR i.inhparent = c.oid
-    ) THEN
-        PERFORM howdah.refuse('distributed and reference tables cannot take part in partitioning or inheritance',
-                              'Use a plain table, or leave the hierarchy undistributed.');
-    END IF;
+    PERFORM howdah.check_hierarchy(c, t);
     IF t.relation IS NOT NULL THEN
         feature := CASE
             WHEN c.reloftype <> 0 THEN 'OF a composite type'
-            WHEN c.relam <> (SELECT oid FROM pg_am WHERE amname = 'heap') THEN 'an access method other than heap'
+            WHEN c.relam NOT IN (0, (SELECT oid FROM pg_am WHERE amname = 'heap')) THEN 'an access method other than heap'
             WHEN EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid) THEN 'rules'
             WHEN t.key IS NULL AND c.relforcerowsecurity THEN 'FORCE ROW LEVEL SECURITY' END;
         IF feature IS NOT NULL THEN

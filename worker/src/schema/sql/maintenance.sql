@@ -21,11 +21,28 @@ CREATE FUNCTION howdah.placed_tables_in(schema name) RETURNS regclass[] LANGUAGE
 RETURN ARRAY(SELECT relation::regclass FROM howdah.tables JOIN pg_class c ON c.oid = relation
              JOIN pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname = schema);
 
+CREATE FUNCTION howdah.with_all_partitions(relations regclass[]) RETURNS regclass[] LANGUAGE sql STABLE
+RETURN ARRAY(SELECT DISTINCT member::regclass FROM unnest(relations) relation, howdah.with_partitions(relation) member);
+
+-- The leaves of a partitioned table or index, each with its table, and then a row of NULLs. No row for anything else.
+CREATE FUNCTION howdah.name_leaves(relation regclass) RETURNS TABLE (schema name, name name, table_name text)
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF (SELECT relkind IN ('p', 'I') FROM pg_class WHERE oid = relation) THEN
+        PERFORM howdah.check_owner(relation);
+        RETURN QUERY
+        SELECT n.nspname, c.relname, howdah.name_of(howdah.relation_of('pg_class', c.oid))
+        FROM howdah.with_partitions(relation) member JOIN pg_class c ON c.oid = member AND c.relkind IN ('r', 'i')
+        JOIN pg_namespace n ON n.oid = c.relnamespace;
+        RETURN NEXT;
+    END IF;
+END $$;
+
 -- The tables that TRUNCATE … CASCADE empties.
 CREATE FUNCTION howdah.with_referrers(relations regclass[]) RETURNS regclass[]
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
     WITH RECURSIVE reached (relation) AS (
-        SELECT unnest(relations)::oid
+        SELECT unnest(howdah.with_all_partitions(relations))::oid
         UNION
         SELECT c.conrelid FROM reached, howdah.foreign_keys(reached.relation) c WHERE c.confrelid = reached.relation
     )
@@ -33,7 +50,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
 END;
 
 -- Tries CREATE INDEX on the empty shell and takes it back. That gives PostgreSQL's own errors and its choice of name.
--- Both results are NULL if IF NOT EXISTS found the index.
+-- Both results are NULL if IF NOT EXISTS found the index, or if the table is partitioned, which PostgreSQL refuses.
 CREATE FUNCTION howdah.try_index(key text, table_name text, statement text, path text, OUT name text,
                                  OUT definition text)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -42,6 +59,9 @@ DECLARE
     known oid[];
 BEGIN
     PERFORM howdah.set_mode(key, 'reconcile'), howdah.check_owner(shell);
+    IF howdah.is_partitioned(shell) THEN
+        RAISE SQLSTATE 'HD002';
+    END IF;
     EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', table_name);
     known := ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = shell);
     PERFORM set_config('search_path', path, true);

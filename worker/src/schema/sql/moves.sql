@@ -96,6 +96,7 @@ BEGIN
     END IF;
     RETURN QUERY SELECT c.reltype, s.shard, leaving, pg_current_xact_id()
                  FROM howdah.shards s JOIN pg_class c ON c.oid = s.relation WHERE s.shard = source;
+    RETURN QUERY SELECT * FROM howdah.ancestral_departures(source);
 END $$;
 
 CREATE FUNCTION howdah.fail_on_moved_row() RETURNS boolean LANGUAGE plpgsql AS $$

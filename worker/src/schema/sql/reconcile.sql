@@ -35,7 +35,7 @@ DECLARE
 BEGIN
     IF to_regnamespace(schema) IS NULL THEN
         BEGIN
-            EXECUTE format('CREATE SCHEMA %I', schema);
+            EXECUTE format('CREATE SCHEMA %I; GRANT CREATE ON SCHEMA %1$I TO PUBLIC', schema);
             PERFORM howdah.tie('pg_namespace', to_regnamespace(schema), 'pg_namespace', relnamespace) FROM pg_class
             WHERE oid = shell;
         EXCEPTION WHEN unique_violation OR duplicate_schema THEN
@@ -44,6 +44,13 @@ BEGIN
         END;
     END IF;
     RETURN schema;
+END $$;
+
+CREATE FUNCTION howdah.ensure_shard_schemas(key text, shell oid, namespace oid, shards jsonb) RETURNS SETOF name
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.check_key(key);
+    RETURN QUERY SELECT howdah.ensure_shard_schema(shell, id, namespace) FROM jsonb_to_recordset(shards) s (id bigint);
 END $$;
 
 -- Follows a change of the shell's name or schema.
@@ -80,7 +87,7 @@ CREATE FUNCTION howdah.secure_shards(key text, shell oid, is_new boolean) RETURN
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     model oid := howdah.model_shard(shell);
-    stand_ins text[] := howdah.stand_in_changes(shell, model);
+    stand_ins text[] := CASE WHEN NOT howdah.is_partitioned(shell) THEN howdah.stand_in_changes(shell, model) END;
 BEGIN
     PERFORM howdah.check_key(key);
     PERFORM howdah.tie_parts(shell), howdah.refresh_global_indexes(shell);
@@ -127,7 +134,8 @@ CREATE FUNCTION howdah.with_neighbours(relations oid[]) RETURNS SETOF oid LANGUA
     SELECT unnest(ARRAY[c.conrelid, c.confrelid]) FROM unnest(relations) relation, howdah.foreign_keys(relation) c;
 END;
 
--- `work` lists what howdah.describe_work says of each touched relation.
+-- `work` lists what howdah.describe_work says of each touched relation. What is done to a partitioned shard reaches its
+-- partitions, so parents come first.
 CREATE FUNCTION howdah.reconcile(key text, work jsonb, path text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -138,7 +146,10 @@ DECLARE
     new oid[] := '{}';
 BEGIN
     PERFORM howdah.set_mode(key, 'reconcile');
-    FOR item IN SELECT jsonb_array_elements(work) LOOP
+    FOR item IN
+        SELECT w.item FROM jsonb_array_elements(work) WITH ORDINALITY w (item, position)
+        ORDER BY howdah.depth_of(howdah.find(w.item ->> 'name')), position
+    LOOP
         shell := howdah.find(item ->> 'name');
         CONTINUE WHEN shell IS NULL;
         touched := touched || shell;
@@ -154,11 +165,16 @@ BEGIN
         PERFORM howdah.on_shards(shell, howdah.constraint_changes(shell, model, false), path);
         PERFORM howdah.on_shards(shell, howdah.part_definitions(shell, model), path);
         PERFORM howdah.on_shards(shell, howdah.table_properties(shell, model), path);
-        PERFORM howdah.on_shards(shell, howdah.index_properties(shell, model), path);
+        PERFORM howdah.attach_shards(shell, path) WHERE howdah.parent_of(shell) IS NOT NULL;
     END LOOP;
+    -- A partitioned index is valid, and so can be a replica identity, once those of its partitions are attached.
+    PERFORM howdah.on_shards(t, howdah.index_properties(t, m), path)
+    FROM unnest(touched) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
 
-    touched := ARRAY(SELECT howdah.with_neighbours(touched));
+    touched := ARRAY(SELECT t FROM howdah.with_neighbours(touched) t ORDER BY howdah.depth_of(t), t);
     PERFORM howdah.on_shards(t, howdah.constraint_changes(t, m, true), path)
+    FROM unnest(touched) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
+    PERFORM howdah.on_shards(t, howdah.derived_key_renames(t, m))
     FROM unnest(touched) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
     PERFORM howdah.secure_shards(key, t, t = ANY (new)) FROM unnest(touched) t WHERE howdah.model_shard(t) IS NOT NULL;
     PERFORM howdah.protect(key, t) FROM unnest(touched) t WHERE howdah.is_reference(t);

@@ -52,9 +52,12 @@ BEGIN
     IF watches THEN
         INSERT INTO howdah.seals VALUES (store, uuid_hash_extended(gen_random_uuid(), 0));
         -- An UPDATE without the key names every shard, and changes rows in few.
-        EXECUTE format('CREATE OR REPLACE TRIGGER howdah_inserted AFTER INSERT ON %s EXECUTE FUNCTION howdah.note_breach();
+        -- A statement that names a partition's parent fires only the partition's row triggers.
+        EXECUTE format('CREATE OR REPLACE TRIGGER howdah_inserted AFTER INSERT ON %s FOR EACH %s
+                        EXECUTE FUNCTION howdah.note_breach();
                         CREATE OR REPLACE TRIGGER howdah_updated AFTER UPDATE ON %1$s FOR EACH ROW
-                        EXECUTE FUNCTION howdah.note_breach()', store);
+                        EXECUTE FUNCTION howdah.note_breach()',
+                       store, CASE WHEN howdah.parent_of(store) IS NULL THEN 'STATEMENT' ELSE 'ROW' END);
     END IF;
     PERFORM howdah.execute(ARRAY[format('ALTER TABLE %s %s TRIGGER %I', store,
                                         CASE WHEN watches THEN 'ENABLE ALWAYS' ELSE 'DISABLE' END, tgname)])
@@ -136,7 +139,7 @@ RETURNS TABLE (relation oid, store oid, is_broken boolean, writes bigint, rows b
            pg_stat_get_live_tuples(s.shard)
     FROM howdah.shards s LEFT JOIN howdah.seals seal USING (shard),
          LATERAL (SELECT seal.shard IS NOT NULL AND EXISTS (SELECT FROM howdah.breaches WHERE shard = s.shard)) b (is_broken)
-    WHERE is_broken OR seal.bounds IS NULL;
+    WHERE (is_broken OR seal.bounds IS NULL) AND NOT howdah.is_partitioned(s.shard);
 END;
 
 -- One of the two steps of sealing, for ANALYZE.

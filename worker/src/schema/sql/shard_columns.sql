@@ -10,7 +10,8 @@ BEGIN
 END $$;
 
 CREATE VIEW howdah.columns AS
-SELECT a.attrelid AS relation, a.attnum AS number, a.attname AS name, a.attisdropped AS is_dropped,
+SELECT a.attrelid AS relation, a.attnum AS number, a.attisdropped AS is_dropped,
+       CASE WHEN a.attisdropped THEN ('howdah_dropped_' || a.attnum)::name ELSE a.attname END AS name,
        CASE WHEN a.attisdropped THEN 'int' ELSE format_type(a.atttypid, a.atttypmod) END
            || CASE WHEN a.attisdropped OR a.attcollation = 0 THEN '' ELSE ' COLLATE '
                || a.attcollation::regcollation END AS type,
@@ -48,6 +49,13 @@ BEGIN
         ORDER BY want.is_dropped DESC, number);
 END $$;
 
+-- `fill` is what existing rows get.
+CREATE FUNCTION howdah.column_definition(c howdah.columns, fill text) RETURNS text LANGUAGE sql STABLE
+RETURN format('%I %s', (c).name, (c).type) || CASE (c).generated
+    WHEN '' THEN coalesce(' DEFAULT (' || fill || ')', '')
+    ELSE format(' GENERATED ALWAYS AS (%s) %s', (c).expression,
+                CASE (c).generated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END) END;
+
 -- One ALTER TABLE, so that the shard is rewritten at most once.
 -- `conversions` maps a column's name to its USING expression, and `fills` a new column's to what existing rows get.
 CREATE FUNCTION howdah.column_layout(shell oid, shard oid, conversions jsonb, fills jsonb) RETURNS text[]
@@ -55,11 +63,7 @@ LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN howdah.alter_table(shard, ARRAY(
         SELECT CASE
-            WHEN have.number IS NULL THEN
-                format('ADD COLUMN %I %s', want.name, want.type) || CASE want.generated
-                    WHEN '' THEN coalesce(' DEFAULT (' || (fills ->> want.name) || ')', '')
-                    ELSE format(' GENERATED ALWAYS AS (%s) %s', want.expression,
-                                CASE want.generated WHEN 's' THEN 'STORED' ELSE 'VIRTUAL' END) END
+            WHEN have.number IS NULL THEN 'ADD COLUMN ' || howdah.column_definition(want, fills ->> want.name)
             WHEN want.is_dropped THEN
                 CASE WHEN NOT have.is_dropped THEN format('DROP COLUMN %I CASCADE', have.name) END
             WHEN want.type <> have.type OR conversions ? want.name THEN
@@ -104,7 +108,7 @@ DECLARE
     clauses text[];
 BEGIN
     clauses := ARRAY[
-        CASE WHEN want.relpersistence <> have.relpersistence THEN
+        CASE WHEN want.relpersistence <> have.relpersistence AND want.relkind <> 'p' THEN
             CASE want.relpersistence WHEN 'u' THEN 'SET UNLOGGED' ELSE 'SET LOGGED' END END,
         CASE WHEN want.relrowsecurity > have.relrowsecurity THEN 'ENABLE ROW LEVEL SECURITY'
              WHEN want.relrowsecurity < have.relrowsecurity THEN 'DISABLE ROW LEVEL SECURITY' END,

@@ -1,7 +1,8 @@
 -- The statements that give a shard its shell's indexes, constraints, triggers and policies: its parts.
 --
 -- A shard's part has the name of the shell's and is tied to it. So it goes when that one is dropped, and the tie tells
--- which one was renamed.
+-- which one was renamed. The triggers and foreign keys that PostgreSQL derives for a partition are no parts, since it
+-- derives the shard's too.
 
 CREATE FUNCTION howdah.parts(relation oid) RETURNS TABLE (kind text, catalog regclass, id oid, name name)
 LANGUAGE plpgsql STABLE ROWS 10 AS $$
@@ -9,14 +10,15 @@ BEGIN
     RETURN QUERY
     SELECT 'INDEX', 'pg_class'::regclass, c.oid, c.relname
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid
-    WHERE i.indrelid = relation AND i.indisvalid
+    WHERE i.indrelid = relation AND (i.indisvalid OR c.relkind = 'I')
       AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = relation AND conindid = c.oid AND contype <> 'f')
     UNION ALL
     SELECT 'CONSTRAINT', 'pg_constraint', oid, conname FROM pg_constraint
-    WHERE conrelid = relation AND contype IN ('c', 'p', 'u', 'x', 'f')
+    WHERE conrelid = relation AND (contype IN ('c', 'p', 'u', 'x') OR contype = 'f' AND conparentid = 0)
     UNION ALL
     SELECT 'TRIGGER', 'pg_trigger', oid, tgname FROM pg_trigger
-    WHERE tgrelid = relation AND NOT tgisinternal AND tgtype & 1 = 1 AND NOT howdah.is_own_function(tgfoid)
+    WHERE tgrelid = relation AND NOT tgisinternal AND tgparentid = 0 AND tgtype & 1 = 1
+      AND NOT howdah.is_own_function(tgfoid)
     UNION ALL
     SELECT 'POLICY', 'pg_policy', oid, polname FROM pg_policy WHERE polrelid = relation;
 END $$;
@@ -37,10 +39,12 @@ RETURN CASE role WHEN 0 THEN 'PUBLIC' ELSE role::regrole::text END;
 -- The statement that makes an index, trigger or policy of `source` on `target` instead.
 CREATE FUNCTION howdah.part_definition(kind text, id oid, source regclass, target regclass) RETURNS text
 LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    only_clause text := CASE WHEN kind = 'INDEX' AND howdah.is_partitioned(source) THEN 'ONLY ' END;
 BEGIN
     IF kind <> 'POLICY' THEN
         RETURN howdah.replace_first(CASE kind WHEN 'INDEX' THEN pg_get_indexdef(id) ELSE pg_get_triggerdef(id) END,
-                                    format(' ON %s ', source), format(' ON %s ', target));
+                                    format(' ON %s%s ', only_clause, source), format(' ON %s%s ', only_clause, target));
     END IF;
     RETURN (
         SELECT format('CREATE POLICY %I ON %s AS %s FOR %s TO %s', polname, target,
@@ -108,11 +112,12 @@ BEGIN
 END $$;
 
 -- Either the foreign keys or the other constraints: a key can be made only when its target's shards are complete.
+-- A partition's shard gets its indexes from its own shell, and with them their names.
 CREATE FUNCTION howdah.constraint_changes(shell oid, shard oid, foreign_keys boolean) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT format('ALTER TABLE %s %s', shard::regclass, clause)
+        SELECT format('ALTER TABLE %s %s %s', CASE WHEN want.contype IN ('p', 'u', 'x') THEN 'ONLY' END, shard::regclass, clause)
         FROM pg_constraint want
         LEFT JOIN pg_constraint have ON (have.conrelid, have.conname) = (shard, want.conname), unnest(ARRAY[
             CASE WHEN have.oid IS NULL
@@ -122,7 +127,7 @@ BEGIN
                  THEN format('ALTER CONSTRAINT %I %s', want.conname, howdah.deferral_clause(want)) END
         ]) clause
         WHERE want.conrelid = shell AND clause IS NOT NULL
-          AND CASE WHEN foreign_keys THEN want.contype = 'f' AND howdah.enforcement(want) = 'sharded'
+          AND CASE WHEN foreign_keys THEN want.contype = 'f' AND want.conparentid = 0 AND howdah.enforcement(want) = 'sharded'
                    ELSE want.contype IN ('c', 'p', 'u', 'x') END
         ORDER BY want.oid);
 END $$;

@@ -14,7 +14,7 @@ RETURNS TABLE (relation oid, id bigint, store oid, rows float8) LANGUAGE sql STA
         WHEN NOT may_have_grown OR c.oid IN (SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock')
             THEN c.reltuples
         ELSE c.reltuples::float8 / c.relpages * pg_relation_size(c.oid) / current_setting('block_size')::int END
-    FROM howdah.tables t LEFT JOIN howdah.shards s USING (relation)
+    FROM howdah.tables t CROSS JOIN howdah.leaves(t.relation) leaf LEFT JOIN howdah.shards s ON s.relation = leaf
     JOIN pg_class c ON c.oid = coalesce(s.shard, t.relation)
     WHERE t.relation = ANY (relations) AND (t.key IS NULL OR s.shard IS NOT NULL);
 END;

@@ -14,6 +14,7 @@ use pg_query::NodeEnum;
 
 /// The statement's step, and the way through global indexes if there is one.
 pub fn plan(query: &Query, supplies: &Supplies, is_derived: bool) -> Result<(Step, Option<Indexed>), PlanError> {
+    upsert::check_partitions(query)?;
     if query.sharded().all(|sharded| sharded.table.relation.global_indexes().is_empty()) {
         return Ok((super::plan(query, supplies, is_derived)?, None));
     }
@@ -37,7 +38,7 @@ pub fn changes_indexes(query: &Query) -> bool {
         let updates = write.assignments.iter().any(|(name, _)| indexing.watches_all || is_watched(name));
         match query.levels[level].node {
             Some(NodeEnum::UpdateStmt(_)) => updates,
-            Some(NodeEnum::InsertStmt(_)) => updates || !indexing.indexes.is_empty(),
+            Some(NodeEnum::InsertStmt(_)) => updates || indexing.covers_new_rows(),
             _ => true,
         }
     })

@@ -62,6 +62,25 @@ pub fn plan(planner: &Planner) -> Result<Option<Upsert>, PlanError> {
     }))
 }
 
+/// Which global index could be an arbiter depends on the partition, and only the shard finds that.
+pub fn check_partitions(query: &Query) -> Result<(), PlanError> {
+    for (level, write) in query.writes() {
+        let Some((insert, target)) = Insert::of(query, level).zip(query.as_sharded(write.target)) else { continue };
+        let is_key =
+            |element: &NodeEnum| matches!(element, NodeEnum::IndexElem(it) if it.name == target.key_column().name);
+        if insert.node.on_conflict_clause.is_some()
+            && target.table.relation.indexing.as_ref().is_some_and(|indexing| indexing.has_unique_partitions)
+            && !conflict_target(&insert).is_some_and(|infer| nodes(&infer.index_elems).any(is_key))
+        {
+            return refuse(
+                "ON CONFLICT on a partitioned table cannot use a unique index without the distribution column",
+                "List the columns of an index that has the distribution column, or insert into the partition itself.",
+            );
+        }
+    }
+    Ok(())
+}
+
 fn check_alone(query: &Query, level: LevelId) -> Result<(), PlanError> {
     if level != TOP || query.writes().count() > 1 || query.effects.administers || query.effects.reads_metadata {
         return refuse(NOT_ALONE, RUN_ALONE);

@@ -72,7 +72,8 @@ impl<'a> Change<'a> {
         {
             return Some("a foreign key would be checked before all parts have run");
         }
-        let is_table = matches!(own.kind, RelationKind::Table | RelationKind::Partitioned);
+        // The rows of a partitioned shard have no identity that a statement can spell.
+        let is_table = own.kind == RelationKind::Table || own.kind == RelationKind::Partitioned && !self.is_sharded();
         let is_blind = !later.has_condition || !is_table;
         (own.id == other.id && self.makes_rows() && later.finds_rows() && is_blind)
             .then_some("one part would find the rows that another has written")
