@@ -5,7 +5,7 @@ use howdah_common::process::{self, Pid, Signal};
 use howdah_integration_tests::faults::await_tidiness;
 use howdah_integration_tests::load::{Load, Workload};
 use howdah_integration_tests::workloads::{Gather, Set};
-use howdah_integration_tests::{Cluster, ClusterOptions, eventually};
+use howdah_integration_tests::{Cluster, ClusterOptions, Connection, eventually};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,6 +38,36 @@ async fn killing_every_process_loses_nothing() {
         assert_eq!([load.violations(), set.check(&cluster).await].concat(), [""; 0], "after round {round}");
     }
     await_tidiness(&cluster).await;
+}
+
+/// An open transaction has logged the sequence ahead, so nothing else would flush that record.
+#[tokio::test]
+async fn a_stored_sequence_value_is_not_drawn_again_after_a_crash_at_home() {
+    let pg_settings = vec!["wal_writer_delay=10s".to_owned(), "autovacuum=off".to_owned()];
+    let cluster = Cluster::start_with(ClusterOptions { pg_settings, ..Default::default() }).await;
+    let mut session = cluster.connect().await;
+    session
+        .execute("CREATE TABLE t (k int, id serial); SELECT create_distributed_table('t', 'k', shard_count => 2)")
+        .await;
+    let key = session.value("SELECT min(k) FROM generate_series(1, 99) k WHERE hashint4(k) > 0").await;
+    for insert in [
+        format!("INSERT INTO t (k) VALUES ({key})"),
+        format!("INSERT INTO t (k) SELECT {key} FROM generate_series(1, 2)"),
+        "COPY t (k) FROM STDIN".to_owned(),
+    ] {
+        let mut behind = cluster.await_postgres("worker-1").await;
+        behind.execute("BEGIN; SELECT nextval('t_id_seq') FROM generate_series(1, 40)").await;
+        let mut session = cluster.connect().await;
+        if insert.starts_with("COPY") {
+            session.copy_in(&insert, [key.as_bytes()].into_iter()).await.unwrap();
+        } else {
+            session.execute(&insert).await;
+        }
+        cluster.kill_postgres("worker-1").await;
+        let is_ahead = "SELECT nextval('t_id_seq') > (SELECT max(id) FROM t)";
+        let ask = async || Connection::open(cluster.url()).await?.try_execute(is_ahead).await;
+        assert_eq!(eventually("the home group is back", ask).await.lines(), ["t"], "{insert}");
+    }
 }
 
 /// The decider's backend is killed with its commit in the log but not yet visible, and its postmaster is slow to notice.

@@ -24,6 +24,7 @@ mod route;
 mod rows;
 mod scope;
 mod scratch;
+mod sequences;
 mod settings;
 mod shapes;
 mod skipping;

@@ -9,6 +9,7 @@ use howdah_planner::Facts;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -24,6 +25,8 @@ pub struct Scope {
     pub can_defer: OnceLock<bool>,
     /// How many more rows each shard of an append table may take before it is measured again.
     pub unmeasured_rows: Mutex<FxHashMap<ShardId, i64>>,
+    /// For each sequence, values that a crash cannot make it give out again.
+    pub secured_draws: Mutex<FxHashMap<u32, RangeInclusive<i64>>>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -55,6 +58,7 @@ impl Scopes {
             types: Mutex::default(),
             can_defer: OnceLock::new(),
             unmeasured_rows: Mutex::default(),
+            secured_draws: Mutex::default(),
         })
     }
 

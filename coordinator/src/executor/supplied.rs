@@ -4,7 +4,6 @@ use super::{Call, Execution, Executor, Origin};
 use bytes::Bytes;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
-use howdah_common::quote;
 use howdah_planner::plan::{Parameter, Plan, Step, Supplied};
 
 const INT8: u32 = 20;
@@ -14,9 +13,6 @@ const TIMESTAMPTZ: u32 = 1184;
 /// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
 const EPOCH: u64 = 946_684_800_000_000;
 const NOW: &str = "SELECT pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.now()), 'hex')";
-/// PostgreSQL plans [`DRAW`] anew for each short array.
-const DRAW_ONE: &str = "SELECT pg_catalog.nextval($1::pg_catalog.regclass)";
-const DRAW: &str = "SELECT pg_catalog.nextval(id) FROM pg_catalog.unnest($1::pg_catalog.regclass[]) id";
 
 /// A parameter that is NULL for as long as a group's own clock will do.
 pub struct Clock {
@@ -70,19 +66,6 @@ impl Executor {
         let (Ok(colocation), Some(hashes)) = (self.colocation(*colocation), keys.hashes_of(own)) else { return false };
         let mut shards = hashes.into_iter().map(|hash| colocation.shard_for(hash));
         shards.next().is_some_and(|first| first.group == GroupId::HOME && shards.all(|shard| shard == first))
-    }
-
-    async fn draw(&mut self, sequences: &[u32]) -> SqlResult<Vec<Bytes>> {
-        let call = match sequences {
-            [] => return Ok(Vec::new()),
-            [only] => Call::new(Origin::Aside, DRAW_ONE).bind(only),
-            _ => {
-                let ids: Vec<_> = sequences.iter().map(u32::to_string).collect();
-                Call::new(Origin::Aside, DRAW).bind(quote::array(ids.iter().map(|id| Some(id.as_str()))))
-            }
-        };
-        let reply = self.call(GroupId::HOME, call.staying_prepared()).await?;
-        Ok(reply.rows.into_iter().flatten().flatten().map(Bytes::from).collect())
     }
 
     /// Whether a statement that runs in this one group can use its clock. The transaction's time is that of its first

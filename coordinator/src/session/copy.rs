@@ -41,6 +41,9 @@ impl Session {
                     self.executor.watch_indexes();
                 }
                 let count = crate::copy::load(&mut self.executor, statement, &plan).await?;
+                if !plan.defaults.is_empty() {
+                    self.executor.secure_draws().await?;
+                }
                 self.executor.apply_index_changes().await.map(|()| format!("COPY {count}"))
             }
         }

@@ -148,6 +148,10 @@ impl Session {
         if effects.changes_indexes {
             Box::pin(self.executor.apply_index_changes()).await?;
         }
+        // The commit of a plain write flushes the home group's log.
+        if effects.uses_sequences && !(query.plan.is_plain && query.plan.command != Command::Select) {
+            Box::pin(self.executor.secure_draws()).await?;
+        }
         if effects.administers {
             Box::pin(schema::after_administration(&mut self.executor)).await?;
         }

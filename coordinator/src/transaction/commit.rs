@@ -75,6 +75,11 @@ impl Executor {
         self.transaction.participants.iter().filter(|participant| participant.wrote != Wrote::No)
     }
 
+    /// Whether its commit is sure to flush the home group's log.
+    pub fn has_written_at_home(&self) -> bool {
+        self.writers().any(|writer| writer.group == GroupId::HOME && writer.wrote == Wrote::Yes)
+    }
+
     /// The home group comes first, and so decides: it may hold notifications or temporary tables, and cannot prepare.
     pub(super) fn take_writers(&mut self) -> Vec<Participant> {
         let participants = &mut self.transaction.participants;

@@ -47,6 +47,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "partition_rows",
     "time_partitions",
     "retention",
+    "sequences",
     "journal"
 ];
 
