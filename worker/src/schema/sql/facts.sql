@@ -252,7 +252,9 @@ BEGIN
             SELECT array_agg(name::name ORDER BY position)
             FROM unnest(p.proargnames, p.proargmodes) WITH ORDINALITY argument (name, mode, position)
             WHERE mode IN ('o', 'b', 't') HAVING count(*) > 1 AND bool_and(coalesce(name, '') <> ''))),
-        'returns_pseudo_type', p.prorettype = ANY ('{record,record[],void,cstring}'::regtype[]),
+        'returns_pseudo_type', p.prorettype = ANY ('{record,record[],void,cstring}'::regtype[])
+                               -- As max does from PostgreSQL 18 on, which shows in its argument.
+                               AND p.prorettype <> ALL (p.proargtypes),
         'extension', CASE WHEN p.oid >= 16384 THEN howdah.extension_of('pg_proc', p.oid) END,
         'self_contained', interpreted = '{}', 'shadows', shadows,
         'needs_home', CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
