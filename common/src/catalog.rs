@@ -42,6 +42,8 @@ pub struct Group {
     pub name: String,
     /// `host:port` of that worker's gRPC service.
     pub address: String,
+    /// Its PostgreSQL's version, encoding and locale, which are those of every group.
+    pub platform: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

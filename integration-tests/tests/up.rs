@@ -117,6 +117,22 @@ async fn starts_after_the_password_has_been_changed() {
 }
 
 #[tokio::test]
+async fn a_worker_whose_postgres_differs_is_refused() {
+    let environment = vec![("LC_ALL".to_owned(), "C.UTF-8".to_owned())];
+    let cluster = Cluster::start_with(ClusterOptions { environment, ..Default::default() }).await;
+    cluster.kill("worker-2").await;
+    cluster.kill_postgres("worker-2").await;
+    let worker = cluster.process("worker-2");
+    std::fs::remove_dir_all(worker.postgres_data.as_ref().unwrap()).unwrap();
+    let mut command = tokio::process::Command::from(howdah());
+    command.args(&worker.command[1..]).env("LC_ALL", "C").kill_on_drop(true);
+    let output = tokio::time::timeout(PATIENCE, command.output()).await.unwrap().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success(), "{said}");
+    assert!(said.contains(r#"has the LC_COLLATE "C", but that of "worker-1" has "C.UTF-8""#), "{said}");
+}
+
+#[tokio::test]
 async fn each_refusal_names_its_cause() {
     let mut cluster = Cluster::start().await;
     let directory = &cluster.directory().to_owned();

@@ -30,10 +30,10 @@ impl Cluster {
     }
 
     /// Waits for as long as the coordinators have no quorum.
-    pub async fn register(&self, config: &Config) -> anyhow::Result<Registration> {
+    pub async fn register(&self, config: &Config, platform: HashMap<String, String>) -> anyhow::Result<Registration> {
         let address = config.advertise.clone().unwrap_or_else(|| config.listen.to_string());
         self.identity.endpoint(&address)?;
-        let request = RegisterRequest { group: config.group, name: config.name.clone(), address };
+        let request = RegisterRequest { group: config.group, name: config.name.clone(), address, platform };
         for (attempt, coordinator) in self.coordinators.iter().cycle().enumerate() {
             match coordinator.clone().register(request.clone()).await {
                 Ok(registration) => return Ok(registration.into_inner()),

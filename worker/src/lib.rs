@@ -68,9 +68,11 @@ pub fn run(config: Config) -> anyhow::Result<()> {
 
 async fn serve(config: &Config, identity: NodeIdentity, supervisor: &Supervisor) -> anyhow::Result<()> {
     let cluster = Cluster::new(identity.clone(), &config.coordinators)?;
-    let registration = cluster.register(config).await?;
     let (directory, port) = (supervisor.socket_directory(), supervisor.port());
-    let admin = Arc::new(Admin::new(directory, port, GroupId(config.group), registration.cluster_key));
+    let admin = Admin::new(directory, port, GroupId(config.group));
+    let platform = postgres::platform::read(&*admin.connect_anywhere().await?).await?;
+    let registration = cluster.register(config, platform).await?;
+    let admin = Arc::new(admin.with_cluster_key(registration.cluster_key));
     match admin.prepare_database(FIRST_DATABASE, 0).await {
         Ok(()) | Err(PrepareError::NoDatabase(_) | PrepareError::Closed(_)) => {}
         Err(PrepareError::Failed(error)) => return Err(error),

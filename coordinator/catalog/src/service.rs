@@ -60,12 +60,13 @@ impl Raft for CatalogNode {
 #[tonic::async_trait]
 impl Cluster for CatalogNode {
     async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<Registration>, Status> {
-        let RegisterRequest { group: id, name, address } = request.into_inner();
+        let RegisterRequest { group: id, name, address, platform } = request.into_inner();
         if id == 0 || name.is_empty() || address.is_empty() {
             return Err(Status::failed_precondition("a worker needs a name, an address and a group numbered from 1"));
         }
         let key = Secret(hex::encode(rand::random::<[u8; 32]>()));
-        let command = Command::Register { id: GroupId(id), group: Group { name, address }, key };
+        let group = Group { name, address, platform: platform.into_iter().collect() };
+        let command = Command::Register { id: GroupId(id), group, key };
         let era = match self.write(command).await.map_err(unavailable)? {
             Ok(Applied::Registered { era }) => era,
             Ok(other) => return Err(Status::internal(format!("a registration was answered with {other:?}"))),

@@ -67,6 +67,8 @@ pub enum Rejected {
     GroupTaken { id: GroupId, known: String, offered: String },
     #[error("the worker named {name:?} already serves group {id}")]
     NameTaken { id: GroupId, name: String },
+    #[error("this worker's PostgreSQL has the {property} {offered:?}, but that of {other:?} has {known:?}")]
+    OtherPlatform { property: String, offered: String, other: String, known: String },
     #[error("the shard count must be between 1 and {MAX_SHARD_COUNT}, not {0}")]
     ShardCount(u32),
     #[error("no worker has joined the cluster yet")]
@@ -85,6 +87,7 @@ impl From<Rejected> for SqlError {
             Rejected::LateGroup(_)
             | Rejected::GroupTaken { .. }
             | Rejected::NameTaken { .. }
+            | Rejected::OtherPlatform { .. }
             | Rejected::NoGroups
             | Rejected::Pending(_) => SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
         };
@@ -138,6 +141,13 @@ impl State {
                     return Err(Rejected::NameTaken { id, name: group.name });
                 }
             }
+        }
+        if let Some((_, other)) = groups.iter().find(|(other, _)| **other != id)
+            && let Some((property, known)) =
+                other.platform.iter().find(|(name, it)| group.platform.get(*name) != Some(it))
+        {
+            let (property, offered) = (property.clone(), group.platform.get(property).cloned().unwrap_or_default());
+            return Err(Rejected::OtherPlatform { property, offered, other: other.name.clone(), known: known.clone() });
         }
         let catalog = self.catalog_mut();
         if catalog.cluster_key.0.is_empty() {
@@ -252,7 +262,7 @@ mod tests {
     }
 
     fn register(id: u32, name: &str, address: &str) -> Command {
-        let group = Group { name: name.into(), address: address.into() };
+        let group = Group { name: name.into(), address: address.into(), platform: Default::default() };
         Command::Register { id: GroupId(id), group, key: Secret(format!("key of {name}")) }
     }
 

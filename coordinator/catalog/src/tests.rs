@@ -79,7 +79,12 @@ impl Cluster {
 
     async fn register(&self, through: u64, group: u32) -> Result<Registration, Status> {
         let mut client = ClusterClient::new(self.identity.endpoint(&self.address(through)).unwrap().connect_lazy());
-        let request = RegisterRequest { group, name: format!("worker-{group}"), address: "unused:1".into() };
+        let request = RegisterRequest {
+            group,
+            name: format!("worker-{group}"),
+            address: "unused:1".into(),
+            ..Default::default()
+        };
         Ok(client.register(request).await?.into_inner())
     }
 

@@ -51,18 +51,23 @@ pub enum PrepareError {
 }
 
 impl Admin {
-    pub fn new(socket_directory: &Path, port: u16, group: GroupId, cluster_key: String) -> Self {
+    pub fn new(socket_directory: &Path, port: u16, group: GroupId) -> Self {
         let mut config = Config::new();
         config.host_path(socket_directory).port(port).user("postgres").application_name("howdah").options(OPTIONS);
         Admin {
             config,
             group,
-            cluster_key,
+            cluster_key: String::new(),
             permits: Semaphore::new(CONNECTIONS),
             idle: Mutex::default(),
             prepared: Mutex::default(),
             tidied: Default::default(),
         }
+    }
+
+    /// It needs the key to prepare a database.
+    pub fn with_cluster_key(self, cluster_key: String) -> Self {
+        Admin { cluster_key, ..self }
     }
 
     pub async fn connect(&self, database: &str) -> Result<AdminClient<'_>, tokio_postgres::Error> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod admin;
 pub(crate) mod connection;
+pub(crate) mod platform;
 pub(crate) mod pool;
 pub(crate) mod script;
 pub(crate) mod settings;
