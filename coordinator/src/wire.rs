@@ -27,6 +27,8 @@ pub struct Client {
     is_flushed: bool,
     /// The session cannot go on.
     pub is_broken: bool,
+    /// Rows are dropped, as `MOVE` does.
+    pub is_muted: bool,
 }
 
 pub struct Message {
@@ -68,20 +70,21 @@ impl Client {
             sent: 0,
             is_flushed: true,
             is_broken: false,
+            is_muted: false,
         }
     }
 
     /// It is safe to abandon.
-    pub async fn read(&mut self) -> SqlResult<Message> {
-        let tag = self.peek().await?;
+    pub async fn read(&mut self, flushes: bool) -> SqlResult<Message> {
+        let tag = self.peek(flushes).await?;
         let size = frame::declared_size(&self.received).unwrap_or_default();
         let mut body = self.received.split_to(size).freeze();
         body.advance(frame::HEADER);
         Ok(Message { tag, body })
     }
 
-    /// Waits for the next message and returns its tag. What is unsent goes first, if there is any waiting to do.
-    pub async fn peek(&mut self) -> SqlResult<u8> {
+    /// Waits for the next message and returns its tag. With `flushes`, what is unsent goes before any waiting.
+    pub async fn peek(&mut self, flushes: bool) -> SqlResult<u8> {
         while !self.is_broken {
             let missing = match frame::declared_size(&self.received) {
                 Some(size) if !(frame::HEADER..=MAX_MESSAGE).contains(&size) => {
@@ -91,7 +94,9 @@ impl Client {
                 Some(size) if size <= self.received.len() => return Ok(self.received[0]),
                 size => size.unwrap_or(0).saturating_sub(self.received.len()),
             };
-            self.flush().await?;
+            if flushes {
+                self.flush().await?;
+            }
             if self.received.capacity() - self.received.len() < missing.max(READ_SIZE / 8) {
                 self.received.reserve((16 * missing).clamp(READ_SIZE, MAX_READ_SIZE));
             }
@@ -120,7 +125,9 @@ impl Client {
 
     /// Passes on whole messages, and waits while the client is behind.
     pub async fn forward(&mut self, messages: &[u8]) -> SqlResult<()> {
-        self.unsent.put_slice(messages);
+        if !self.is_muted {
+            self.unsent.put_slice(messages);
+        }
         self.flush_if_full().await
     }
 
@@ -175,7 +182,7 @@ impl Client {
     /// Returns `None` at the end of the data.
     pub async fn read_copy_data(&mut self) -> SqlResult<Option<Bytes>> {
         loop {
-            let Message { tag, mut body } = self.read().await?;
+            let Message { tag, mut body } = self.read(true).await?;
             match tag {
                 frontend::COPY_DATA => return Ok(Some(body)),
                 frontend::COPY_DONE => return Ok(None),

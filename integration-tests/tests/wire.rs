@@ -91,7 +91,7 @@ fn show(reply: Frame<'_>) -> String {
     let text = match reply.tag() {
         backend::ERROR | backend::NOTICE => {
             let fields = Diagnostic::parse(reply.body());
-            let shown = [field::SEVERITY, field::CODE, field::MESSAGE, field::POSITION];
+            let shown = [field::SEVERITY, field::CODE, field::MESSAGE, field::POSITION, field::SCHEMA];
             shown.map(|code| fields.get(code).unwrap_or_default()).join(" ")
         }
         backend::ROW_DESCRIPTION => {

@@ -311,6 +311,11 @@ impl Facts {
         Ok(())
     }
 
+    /// Known only if some relation here is in that schema.
+    pub fn schema_name(&self, id: NamespaceId) -> Option<&str> {
+        self.relations.values().find(|relation| relation.namespace == id).map(|relation| &*relation.schema)
+    }
+
     /// Whether some name resolved to a temporary relation, so that no other session may use these facts.
     pub fn names_temporary_relation(&self) -> bool {
         self.relations.values().any(|relation| relation.temporary)

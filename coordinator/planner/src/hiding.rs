@@ -1,7 +1,7 @@
 //! Keeps shards and helper objects out of what clients see of the system catalogs.
 
 use crate::facts::Relation;
-use crate::{PlanError, identifier, refuse};
+use crate::identifier;
 
 const INTERNAL_SCHEMA: &str = "OPERATOR(pg_catalog.~) '^howdah($|_shard_)'";
 const INTERNAL_NAME: &str = "OPERATOR(pg_catalog.~) '^howdah_'";
@@ -23,21 +23,12 @@ pub fn is_metadata(relation: &Relation) -> bool {
 
 /// Whether its rows come from the coordinators' sessions.
 pub fn is_activity(relation: &Relation) -> bool {
-    reads_any(relation, &["citus_stat_activity", "citus_lock_waits"])
+    reads_any(relation, &["citus_stat_activity", "citus_lock_waits", "pg_cursors", "pg_prepared_statements"])
 }
 
 fn reads_any(relation: &Relation, views: &[&str]) -> bool {
     let is_view_of = |name| relation.view.as_ref().is_some_and(|view| view.definition.contains(name));
     views.iter().any(|&name| is_catalog(relation) && relation.name == name || is_view_of(name))
-}
-
-/// Refuses the views that would show a pooled connection's state as the client's.
-pub fn check(relation: &Relation) -> Result<(), PlanError> {
-    if is_catalog(relation) && ["pg_prepared_statements", "pg_cursors"].contains(&&*relation.name) {
-        let hint = "The coordinator keeps a session's prepared statements and cursors, so PostgreSQL cannot list them.";
-        return refuse(format!("{} is not supported", relation.name), hint);
-    }
-    Ok(())
 }
 
 /// The condition that a catalog's visible rows pass. None if it has nothing to hide.

@@ -9,6 +9,7 @@ use howdah_common::error::{Diagnostic, SqlError, SqlState, field};
 const REFUSAL: &str = "howdah: ";
 /// The constraint that keeps each row in its own shard.
 const PLACEMENT: &str = "howdah_hash";
+const UNDEFINED_SCHEMA: &str = "3F000";
 const SEQUENCE_EXHAUSTED: &str = "2200H";
 /// The highest value of each sequence outside the home group, where none is left to give.
 const STAND_IN_LIMIT: &str = "(-32766)";
@@ -49,15 +50,32 @@ pub fn present(error: Diagnostic, origin: Origin, interrupt: Option<Interrupt>) 
             "Draw the value in the statement, or in the column's default.",
         );
     }
-    without_internals(error, origin).into()
+    if !origin.is_clients_text() && error.code() == UNDEFINED_SCHEMA && error.message().contains("\"pg_temp") {
+        return SqlError::unsupported(
+            "a temporary type or function, or a whole row of a temporary table, cannot be used on a shard",
+            "Use a permanent one, or the table's columns.",
+        );
+    }
+    if error.get(field::ROUTINE) == Some("AtPrepare_Notify") {
+        return SqlError::unsupported(
+            "a transaction that writes in several worker groups cannot send a notification from a shard's trigger",
+            "Send it with NOTIFY in a statement of its own.",
+        );
+    }
+    // The session puts the user's schema in place of a shard's.
+    worded_for_client(error, origin).into()
 }
 
-pub fn without_internals(mut diagnostic: Diagnostic, origin: Origin) -> Diagnostic {
+pub fn without_internals(mut notice: Diagnostic, origin: Origin) -> Diagnostic {
+    if notice.get(field::SCHEMA).is_some_and(|schema| schema.starts_with(ShardSchema::PREFIX)) {
+        notice = notice.without(&[field::SCHEMA]);
+    }
+    worded_for_client(notice, origin)
+}
+
+fn worded_for_client(mut diagnostic: Diagnostic, origin: Origin) -> Diagnostic {
     if !origin.is_clients_text() {
         diagnostic = diagnostic.without(&[field::POSITION]);
-    }
-    if diagnostic.get(field::SCHEMA).is_some_and(|schema| schema.starts_with(ShardSchema::PREFIX)) {
-        diagnostic = diagnostic.without(&[field::SCHEMA]);
     }
     // A session can have errors list their parameters, and one of Howdah's own may be the cluster's key.
     let is_own = !origin.is_clients_text() && origin != Origin::Fragment;

@@ -22,21 +22,29 @@ pub const REPORTED: [&str; 13] = [
     "TimeZone",
 ];
 /// What else the coordinator needs to know.
-pub const OBSERVED: [&str; 9] = [
+pub const OBSERVED: [&str; 11] = [
     "array_nulls",
     "default_transaction_isolation",
     "extra_float_digits",
     "howdah.count_distinct_error_rate",
     "howdah.join_strategy",
     "howdah.max_shard_size",
+    "idle_in_transaction_session_timeout",
+    "idle_session_timeout",
     "role",
     "search_path",
     "statement_timeout",
 ];
 
 /// They differ from session to session, and change the meaning of no statement.
-const INCIDENTAL: [&str; 5] =
-    ["application_name", "idle_in_transaction_session_timeout", "lock_timeout", "statement_timeout", "work_mem"];
+const INCIDENTAL: [&str; 6] = [
+    "application_name",
+    "idle_in_transaction_session_timeout",
+    "idle_session_timeout",
+    "lock_timeout",
+    "statement_timeout",
+    "work_mem",
+];
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -45,6 +53,8 @@ pub struct Settings {
     /// The values of [`REPORTED`] and [`OBSERVED`], whoever set them.
     pub effective: BTreeMap<&'static str, String>,
     pub statement_timeout: Option<Duration>,
+    pub idle_in_transaction_timeout: Option<Duration>,
+    pub idle_timeout: Option<Duration>,
     encoded: OnceLock<Bytes>,
 }
 
@@ -64,8 +74,11 @@ impl Settings {
     }
 
     pub fn observe(&mut self, name: &'static str, value: &str) {
-        if name == "statement_timeout" {
-            self.statement_timeout = shown_time(value);
+        match name {
+            "statement_timeout" => self.statement_timeout = shown_time(value),
+            "idle_in_transaction_session_timeout" => self.idle_in_transaction_timeout = shown_time(value),
+            "idle_session_timeout" => self.idle_timeout = shown_time(value),
+            _ => {}
         }
         self.effective.insert(name, value.into());
     }

@@ -38,6 +38,10 @@ enum Layout {
     Record,
     /// A domain over this type.
     As(u32),
+    /// With bounds of this type.
+    Range(u32),
+    /// With ranges of this type.
+    Multirange(u32),
 }
 
 pub fn is_users(type_id: u32) -> bool {
@@ -88,6 +92,13 @@ impl Translation {
         match layout {
             Layout::Plain => {}
             Layout::As(base) => self.rewrite(value, base, depth + 1)?,
+            Layout::Range(inner) | Layout::Multirange(inner) => {
+                // Its flags, or its count.
+                value.split_off_mut(..if matches!(layout, Layout::Range(_)) { 1 } else { 4 })?;
+                while may_embed(inner) {
+                    self.rewrite(take_value(&mut value)?, inner, depth + 1);
+                }
+            }
             Layout::Array => {
                 let dimensions = u32::from_be_bytes(*value.split_off_mut(..8)?.first_chunk()?) as usize;
                 let element = self.rewrite_id(&mut value)?;
@@ -148,6 +159,8 @@ impl Executor {
                 "a" => Layout::Array,
                 "c" => Layout::Record,
                 "d" => Layout::As(inner.parse().ok()?),
+                "r" => Layout::Range(inner.parse().ok()?),
+                "m" => Layout::Multirange(inner.parse().ok()?),
                 _ => Layout::Plain,
             };
             Some((name.clone(), (id.parse().ok()?, layout)))

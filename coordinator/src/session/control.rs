@@ -6,7 +6,7 @@ use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_planner::Statement;
 use pg_query::NodeEnum;
 use pg_query::protobuf::a_const::Val;
-use pg_query::protobuf::{ConstraintsSetStmt, Node, TransactionStmt, TransactionStmtKind as Kind};
+use pg_query::protobuf::{Node, TransactionStmt, TransactionStmtKind as Kind};
 
 pub fn ends_failure(statement: &Statement) -> bool {
     let NodeEnum::TransactionStmt(control) = &statement.node else { return false };
@@ -56,11 +56,15 @@ impl Session {
             }
             Kind::TransStmtRelease => {
                 self.require_explicit_block("RELEASE SAVEPOINT")?;
-                self.executor.release_savepoint(name).await.map(|()| "RELEASE")
+                self.executor.release_savepoint(name).await?;
+                self.inherit_portals();
+                Ok("RELEASE")
             }
             Kind::TransStmtRollbackTo => {
                 self.require_explicit_block("ROLLBACK TO SAVEPOINT")?;
-                self.executor.roll_back_to(name).await.map(|()| "ROLLBACK")
+                self.executor.roll_back_to(name).await?;
+                self.drop_undone_portals();
+                Ok("ROLLBACK")
             }
             Kind::TransStmtPrepare
             | Kind::TransStmtCommitPrepared
@@ -100,7 +104,7 @@ impl Session {
     }
 
     pub(super) async fn commit(&mut self) -> SqlResult<()> {
-        let outcome = self.executor.commit().await;
+        let outcome = self.executor.commit().await.inspect(|()| self.keep_held_cursors());
         self.drop_transaction_state();
         if outcome.is_ok() && self.executor.transaction.setting_changes.local {
             Box::pin(self.drop_local_settings()).await;
@@ -114,11 +118,6 @@ impl Session {
         if !self.executor.transaction.is_open() {
             self.drop_transaction_state();
         }
-    }
-
-    pub(super) fn drop_transaction_state(&mut self) {
-        self.portals.clear();
-        self.cursors.retain(|_, cursor| cursor.is_held);
     }
 
     pub(super) async fn set_modes(&mut self, modes: &[Node]) -> SqlResult<()> {
@@ -147,27 +146,6 @@ impl Session {
             }
         };
         self.executor.set_transaction_mode(mode, isolation).await
-    }
-
-    pub(super) async fn set_constraints(
-        &mut self,
-        set: &ConstraintsSetStmt,
-        statement: &Statement,
-    ) -> SqlResult<&'static str> {
-        let has_shards = !self.executor.catalog().database(self.executor.database()).tables.is_empty();
-        if !set.constraints.is_empty() && has_shards {
-            let what = "SET CONSTRAINTS cannot name constraints in a database with distributed tables";
-            return Err(SqlError::unsupported(what, "Use SET CONSTRAINTS ALL."));
-        }
-        self.warn_outside_block("SET CONSTRAINTS");
-        if set.constraints.is_empty() {
-            self.executor.add_mode(statement.text.clone()).await?;
-        } else {
-            self.executor
-                .call(howdah_common::ids::GroupId::HOME, crate::executor::Call::client(&statement.text))
-                .await?;
-        }
-        Ok("SET CONSTRAINTS")
     }
 
     pub(super) fn warn_outside_block(&mut self, what: &str) {

@@ -192,7 +192,7 @@ impl Session {
         let mut flight = self.executor.launch(vec![work], Cut::None).await?;
         let mut messages = Vec::new();
         while let Some(piece) = self.executor.pull(&mut flight).await? {
-            if let Piece::Message(message) = piece {
+            if let Piece::Message(message) | Piece::Rows { rows: message, .. } = piece {
                 messages.extend((message[0] != backend::COPY_DONE).then_some(message));
             }
         }

@@ -4,8 +4,10 @@ use super::Session;
 use super::columns::Columns;
 use super::current_of::{ROW_ID_COLUMNS, Source};
 use super::dispatch::{Manner, Portal};
+use super::portals::Birth;
 use super::prepare::Body;
 use crate::executor::{Call, Formats, Origin, Routed, Shapes, Usage, statement};
+use crate::transaction::Isolation;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_common::quote;
@@ -27,13 +29,20 @@ pub struct Cursor {
     pub columns: Arc<Columns>,
     pub is_binary: bool,
     pub is_held: bool,
+    /// Its `DECLARE`.
+    pub text: String,
+    pub birth: Birth,
 }
 
 /// A step that reads all the rows of another on one group.
 pub fn gathered(source: &Step, columns: usize) -> Step {
+    gathered_at(Target::AnyGroup, source, columns)
+}
+
+fn gathered_at(target: Target, source: &Step, columns: usize) -> Step {
     let columns = (0..columns).map(|number| format!("c{number}")).collect();
     Step::Run(Fragment {
-        target: Target::AnyGroup,
+        target,
         sql: Sql(vec![Part::Text("SELECT * FROM ".into()), Part::Input(0), Part::Text(" howdah_rows".into())]),
         access: Access::Read,
         inputs: vec![Input { source: source.clone(), columns, delivery: Delivery::Whole, probed: None }],
@@ -65,13 +74,19 @@ impl Session {
         let (whole, shapes);
         let (mut run, mut routed) = self.begin_query(query, &inner, true).await?;
         let mut source = Source::of(&routed);
+        // A transaction that holds a cursor cannot be prepared, and the home group's never is.
+        let needs_home =
+            has(HOLD) && self.executor.transaction.is_open() && self.executor.isolation() != Isolation::Serializable;
+        let is_placed = matches!(&routed, Routed::Fragment(placed)
+            if matches!(&placed.places[..], [only] if !needs_home || only.group == GroupId::HOME));
         if let (Some((query, table)), Source::Other) = (&identified, source) {
             (run, _) = self.begin_query(query, &inner, true).await?;
             (whole, source) = (gathered(&query.plan.step, columns.types.len() + ROW_ID_COLUMNS), Source::Rows(*table));
             routed = self.executor.route(&whole, Command::Select, &mut run).await?;
-        } else if !matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1) {
-            (whole, shapes) = (gathered(&query.plan.step, columns.types.len()), Shapes::default());
-            run.shapes = &shapes;
+        } else if !is_placed {
+            let target = if needs_home { Target::Home } else { Target::AnyGroup };
+            (whole, shapes) = (gathered_at(target, &query.plan.step, columns.types.len()), Shapes::default());
+            (run.shapes, source) = (&shapes, Source::Other);
             routed = self.executor.route(&whole, Command::Select, &mut run).await?;
         }
         let scroll = match source {
@@ -86,10 +101,12 @@ impl Session {
         let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::After(&prefix)).await?;
         self.executor.drain(&mut rows.flight).await?;
         let group = rows.flight.members[0].group;
-        self.cursors.insert(
-            name.clone(),
-            Cursor { group, source, columns: columns.clone(), is_binary: has(BINARY), is_held: has(HOLD) },
-        );
+        let (columns, text, birth) = (columns.clone(), portal.prepared.text.clone(), self.birth());
+        let cursor = Cursor { group, source, columns, is_binary: has(BINARY), is_held: has(HOLD), text, birth };
+        self.cursors.insert(name.clone(), cursor);
+        if !self.executor.transaction.is_open() {
+            self.keep_held_cursors();
+        }
         Ok("DECLARE CURSOR")
     }
 
@@ -111,8 +128,12 @@ impl Session {
     }
 
     /// No name means all.
-    pub(super) async fn close_cursor(&mut self, name: &str, portal: &Portal) -> SqlResult<String> {
-        if let Some(bound) = self.portals.remove(name) {
+    pub(super) async fn close_cursor(&mut self, name: &str) -> SqlResult<String> {
+        if name.is_empty() {
+            for bound in std::mem::take(&mut self.portals).into_values() {
+                self.drop_portal(Some(bound)).await?;
+            }
+        } else if let Some(bound) = self.portals.remove(name) {
             return self.drop_portal(Some(bound)).await.map(|()| "CLOSE CURSOR".into());
         }
         let groups: BTreeSet<_> = match name {
@@ -120,7 +141,8 @@ impl Session {
             name => [self.cursors.remove(name).map_or(GroupId::HOME, |cursor| cursor.group)].into(),
         };
         self.executor.begin_regardless();
-        let calls = groups.into_iter().map(|group| (group, Call::new(Origin::ClientControl, &portal.prepared.text)));
+        let sql = format!("CLOSE {}", if name.is_empty() { "ALL".into() } else { quote::identifier(name) });
+        let calls = groups.into_iter().map(|group| (group, Call::new(Origin::ClientControl, &sql)));
         Ok(self.executor.call_each(calls.collect()).await?.remove(0).tag)
     }
 }

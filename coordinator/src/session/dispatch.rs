@@ -1,6 +1,7 @@
 //! Runs a bound statement, whichever protocol it came by.
 
 use super::Session;
+use super::portals::Birth;
 use super::prepare::{Body, Prepared, failed_transaction};
 use super::query::Suspended;
 use crate::executor::{Formats, Origin, Piece, Work, statement};
@@ -23,6 +24,9 @@ pub struct Portal {
     pub parameters: Vec<Parameter>,
     pub formats: Formats,
     pub progress: Progress,
+    /// Only the protocol's portals have one.
+    pub name: Option<String>,
+    pub birth: Birth,
 }
 
 pub enum Progress {
@@ -41,6 +45,8 @@ pub struct Manner {
     pub limit: u32,
     /// No other statement follows it in its implicit transaction.
     pub is_last: bool,
+    /// It wants no rows yet, but the query is to take its snapshot.
+    pub only_opens: bool,
 }
 
 pub enum Completion {
@@ -64,7 +70,7 @@ pub fn may_be_stale(error: &SqlError) -> bool {
 
 impl Portal {
     pub fn new(prepared: Arc<Prepared>, parameters: Vec<Parameter>, formats: Formats) -> Self {
-        Portal { prepared, parameters, formats, progress: Progress::Fresh }
+        Portal { prepared, parameters, formats, progress: Progress::Fresh, name: None, birth: Birth::default() }
     }
 }
 
@@ -128,14 +134,14 @@ impl Session {
             NodeEnum::ConstraintsSetStmt(set) => self.set_constraints(set, statement).await?.into(),
             NodeEnum::VariableSetStmt(set) => self.set(set, statement).await?,
             NodeEnum::DiscardStmt(discard) => self.discard(discard, portal).await?,
-            NodeEnum::PrepareStmt(prepare) => self.prepare_named(&prepare.name, statement).await?.into(),
+            NodeEnum::PrepareStmt(prepare) => self.prepare_named(&prepare.name, statement, portal).await?.into(),
             NodeEnum::DeallocateStmt(deallocate) => self.deallocate(&deallocate.name)?.into(),
             NodeEnum::DeclareCursorStmt(declare) => self.declare(declare, statement, portal).await?.into(),
             NodeEnum::FetchStmt(fetch) if self.portals.contains_key(&fetch.portalname) => {
                 self.fetch_from_portal(fetch, portal, manner).await?
             }
             NodeEnum::FetchStmt(fetch) => self.fetch(&fetch.portalname, portal, manner).await?,
-            NodeEnum::ClosePortalStmt(close) => self.close_cursor(&close.portalname, portal).await?,
+            NodeEnum::ClosePortalStmt(close) => self.close_cursor(&close.portalname).await?,
             NodeEnum::ExplainStmt(explain) => self.explain(explain, statement, portal, manner).await?,
             NodeEnum::CopyStmt(copy) => self.copy(copy, statement, portal).await?,
             NodeEnum::VariableShowStmt(_) | NodeEnum::NotifyStmt(_) | NodeEnum::UnlistenStmt(_) => {

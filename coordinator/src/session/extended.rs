@@ -1,8 +1,9 @@
-//! The extended query protocol. Only Execute, and Parse of a text not seen before, reach a worker.
+//! The extended query protocol. Only Execute reaches a worker, unless a text is new or no Execute follows its Bind.
 
 use super::Session;
 use super::dispatch::{Completion, Manner, Portal, Progress};
 use super::named::Named;
+use super::portals::JustBound;
 use super::prepare::{Body, Prepared, failed_transaction};
 use crate::executor::Formats;
 use crate::wire::{protocol_violation, take_text, truncated};
@@ -15,19 +16,23 @@ fn take_list<T>(body: &mut Bytes, mut take: impl FnMut(&mut Bytes) -> SqlResult<
     (0..body.try_get_u16().map_err(truncated)?).map(|_| take(body)).collect()
 }
 
-fn take_formats(body: &mut Bytes) -> SqlResult<Formats> {
-    let take = |body: &mut Bytes| match body.try_get_i16().map_err(truncated)? {
+/// Whether it is binary.
+pub fn take_format(body: &mut Bytes) -> SqlResult<bool> {
+    match body.try_get_i16().map_err(truncated)? {
         code @ (0 | 1) => Ok(code == 1),
         code => Err(SqlError::raised(SqlState::INVALID_PARAMETER_VALUE, format!("unsupported format code: {code}"))),
-    };
-    take_list(body, take).map(Formats)
+    }
 }
 
-fn take_value(body: &mut Bytes) -> SqlResult<Option<Bytes>> {
-    match usize::try_from(body.try_get_i32().map_err(truncated)?) {
+pub fn take_formats(body: &mut Bytes) -> SqlResult<Formats> {
+    take_list(body, take_format).map(Formats)
+}
+
+pub fn take_values(body: &mut Bytes) -> SqlResult<Vec<Option<Bytes>>> {
+    take_list(body, |body| match usize::try_from(body.try_get_i32().map_err(truncated)?) {
         Ok(length) if length > body.len() => Err(truncated(())),
         length => Ok(length.ok().map(|length| body.split_to(length))),
-    }
+    })
 }
 
 pub fn no_portal(name: &str) -> SqlError {
@@ -50,14 +55,14 @@ impl Session {
             }
         };
         self.check_runnable(&prepared)?;
-        self.add_named(name, Named { prepared, type_names: None })?;
+        self.add_named(name, Named::new(prepared, None))?;
         self.executor.client.send_empty(backend::PARSE_COMPLETE);
         Ok(())
     }
 
     pub(super) async fn bind(&mut self, mut body: Bytes) -> SqlResult<()> {
         let (portal_name, name) = (take_text(&mut body)?, take_text(&mut body)?);
-        let mut prepared = self.named(&name)?.prepared.clone();
+        let mut prepared = self.use_named(&name)?;
         self.check_runnable(&prepared)?;
         if !self.is_current(&prepared) {
             let mut tries = self.first_try();
@@ -70,7 +75,7 @@ impl Session {
         }
 
         let parameter_formats = take_formats(&mut body)?;
-        let values = take_list(&mut body, take_value)?;
+        let values = take_values(&mut body)?;
         let formats = take_formats(&mut body)?;
         let (given, needed) = (values.len(), prepared.parameter_types.len());
         if parameter_formats.0.len() > 1 && parameter_formats.0.len() != given {
@@ -107,9 +112,14 @@ impl Session {
         });
         let parameters = parameters.collect();
         let formats = if prepared.columns.is_some() { formats } else { Formats::default() };
-        let replaced = self.portals.insert(portal_name, Portal::new(prepared, parameters, formats));
+        let portal = Portal {
+            name: Some(portal_name.clone()),
+            birth: self.birth(),
+            ..Portal::new(prepared, parameters, formats)
+        };
+        let replaced = self.portals.insert(portal_name.clone(), portal);
         self.drop_portal(replaced).await?;
-        self.just_bound = Some(self.executor.client.position());
+        self.just_bound = Some(JustBound { portal: portal_name, position: self.executor.client.position() });
         self.executor.client.send_empty(backend::BIND_COMPLETE);
         Ok(())
     }
@@ -146,19 +156,22 @@ impl Session {
 
     pub(super) async fn execute(&mut self, mut body: Bytes) -> SqlResult<()> {
         let (name, limit) = (take_text(&mut body)?, body.try_get_i32().map_err(truncated)?.max(0) as u32);
+        if let Some(other) = self.just_bound.take_if(|bound| bound.portal != name) {
+            Box::pin(self.open_portal(other)).await?;
+        }
         let just_bound = self.just_bound.take();
         let Some(mut portal) = self.portals.remove(&name) else {
             return Box::pin(self.execute_cursor(&name, limit)).await;
         };
         self.announce(&portal.prepared.text);
         // A statement that Sync follows needs no transaction around it, which saves a round trip.
-        let is_last = self.executor.client.peek().await? == frontend::SYNC;
-        let manner = Manner { describes: false, limit, is_last };
+        let is_last = self.executor.client.peek(true).await? == frontend::SYNC;
+        let manner = Manner { limit, is_last, ..Manner::default() };
         let completion = self.advance(&name, &mut portal, manner).await.inspect_err(|error| {
             // PostgreSQL would have met it while it bound the portal.
             let is_query = matches!(portal.prepared.body, Body::Query(_));
-            if let Some(position) = just_bound.filter(|_| is_query && error.came_before_execution()) {
-                self.executor.client.retract(position);
+            if let Some(bound) = just_bound.filter(|_| is_query && error.came_before_execution()) {
+                self.executor.client.retract(bound.position);
             }
         })?;
         self.complete(&mut portal, completion, manner).await?;
@@ -197,6 +210,10 @@ impl Session {
             (b'P', name) => {
                 let closed = self.portals.remove(&name);
                 self.drop_portal(closed).await?;
+                if self.cursors.contains_key(&name) && !self.executor.transaction.has_failed {
+                    self.executor.begin_statement();
+                    Box::pin(self.close_cursor(&name)).await?;
+                }
             }
             (kind, _) => return Err(protocol_violation(format!("invalid CLOSE message subtype {kind}"))),
         }

@@ -2,16 +2,21 @@
 
 mod cache;
 mod columns;
+mod constraints;
 mod control;
 mod copy;
 mod copy_out;
 mod current_of;
 mod cursors;
 mod dispatch;
+mod errors;
 mod explain;
 mod extended;
+mod fast_path;
 mod indexed;
+mod listing;
 mod named;
+mod portals;
 mod prepare;
 mod query;
 mod settings;
@@ -37,6 +42,7 @@ use howdah_proto::tasks::Task;
 use rustc_hash::FxHashMap;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 #[derive(Clone)]
 pub struct Login {
@@ -57,8 +63,9 @@ struct Session {
     cursors: HashMap<String, cursors::Cursor>,
     /// After an error in the extended protocol, messages are skipped up to the next Sync.
     is_skipping: bool,
-    /// The position in the output of the answer to a Bind, if only its Describe has followed.
-    just_bound: Option<usize>,
+    just_bound: Option<portals::JustBound>,
+    /// How long the client may now stay idle.
+    patience: Option<Duration>,
     /// The literals of the statement that is being planned, which have become its parameters.
     examples: Vec<Parameter>,
     is_listening: bool,
@@ -80,6 +87,7 @@ pub async fn serve(coordinator: Arc<Coordinator>, stream: Box<dyn Stream>, login
         cursors: HashMap::new(),
         is_skipping: false,
         just_bound: None,
+        patience: None,
         examples: Vec::new(),
         is_listening: false,
         listener: None,
@@ -103,8 +111,16 @@ impl Session {
         });
         self.send_ready().await?;
         loop {
-            let Message { tag, body } = self.next_message().await?;
-            self.just_bound.take_if(|_| !matches!(tag, frontend::DESCRIBE | frontend::EXECUTE));
+            let Message { tag, body } = match self.patience.take() {
+                Some(patience) => Box::pin(self.next_message_within(patience)).await?,
+                None => self.next_message().await?,
+            };
+            if let Some(bound) = self.just_bound.take_if(|_| !matches!(tag, frontend::DESCRIBE | frontend::EXECUTE))
+                && let Err(error) = Box::pin(self.open_portal(bound)).await
+            {
+                Box::pin(self.report_error(error)).await?;
+                self.is_skipping = true;
+            }
             let outcome = match tag {
                 frontend::TERMINATE => return Ok(()),
                 frontend::SYNC => {
@@ -119,10 +135,7 @@ impl Session {
                 frontend::EXECUTE => self.execute(body).await,
                 frontend::CLOSE => self.close(body).await,
                 frontend::FLUSH => self.executor.client.flush().await,
-                frontend::FUNCTION_CALL => Err(SqlError::unsupported(
-                    "the fast-path function call is not supported",
-                    "Call the function in a SELECT.",
-                )),
+                frontend::FUNCTION_CALL => Box::pin(self.call_function(body)).await,
                 // What is left of a COPY that has failed.
                 frontend::COPY_DATA | frontend::COPY_DONE | frontend::COPY_FAIL => Ok(()),
                 _ => return Err(protocol_violation(format!("invalid frontend message type {tag}"))),
@@ -130,11 +143,7 @@ impl Session {
             let is_owed_ready =
                 !self.is_skipping && matches!(tag, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL);
             if let Err(error) = outcome {
-                if self.executor.client.is_broken || error.is(SqlState::CRASH_SHUTDOWN) {
-                    return Err(error);
-                }
-                Box::pin(self.fail()).await;
-                self.executor.client.send_error(error.into_diagnostic());
+                Box::pin(self.report_error(error)).await?;
                 self.is_skipping = !is_owed_ready;
             }
             if is_owed_ready {
@@ -152,7 +161,8 @@ impl Session {
             tokio::select! {
                 biased;
                 _ = leases.receive() => {}
-                message = client.read() => {
+                // A Bind's answer may yet have to be taken back.
+                message = client.read(self.just_bound.is_none()) => {
                     if self.listener.is_some() {
                         Box::pin(self.stop_listening()).await;
                     }
@@ -165,12 +175,24 @@ impl Session {
         }
     }
 
+    /// The groups do not count idle time, because the session may be busy in another.
+    async fn next_message_within(&mut self, patience: Duration) -> SqlResult<Message> {
+        let (state, what) = match self.executor.transaction.is_open() {
+            true => (SqlState("25P03"), "idle-in-transaction"),
+            false => (SqlState("57P05"), "idle-session"),
+        };
+        let expired = |_| Err(SqlError::raised(state, format!("terminating connection due to {what} timeout")));
+        tokio::time::timeout(patience, self.next_message()).await.unwrap_or_else(expired)
+    }
+
     async fn send_ready(&mut self) -> SqlResult<()> {
         self.report_settings();
         if self.is_listening && !self.executor.transaction.is_open() {
             Box::pin(self.start_listening()).await?;
         }
-        let Executor { client, leases, transaction, .. } = &mut self.executor;
+        let Executor { client, leases, transaction, settings, .. } = &mut self.executor;
+        self.patience =
+            if transaction.is_open() { settings.idle_in_transaction_timeout } else { settings.idle_timeout };
         let (status, state) = match (transaction.is_open(), transaction.has_failed) {
             (false, _) => (b'I', State::Idle),
             (true, false) => (b'T', State::InTransaction),

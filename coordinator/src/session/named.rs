@@ -17,18 +17,37 @@ const MAX_STATEMENTS: usize = 100_000;
 pub struct Named {
     pub prepared: Arc<Prepared>,
     /// The SQL names of its parameters' types, once `EXECUTE` has needed them.
-    pub type_names: Option<Vec<String>>,
+    type_names: Option<Vec<String>>,
+    /// The `PREPARE` that made it, unless the protocol did.
+    pub source: Option<String>,
+    /// In microseconds since 1970.
+    pub time: u64,
+    pub uses: u64,
+}
+
+impl Named {
+    pub fn new(prepared: Arc<Prepared>, source: Option<String>) -> Self {
+        Named { prepared, type_names: None, source, time: crate::coordinator::now(), uses: 0 }
+    }
+}
+
+fn no_statement(name: &str) -> SqlError {
+    let message = match name {
+        "" => "unnamed prepared statement does not exist".into(),
+        name => format!("prepared statement \"{name}\" does not exist"),
+    };
+    SqlError::raised(SqlState::INVALID_SQL_STATEMENT_NAME, message)
 }
 
 impl Session {
     pub(super) fn named(&self, name: &str) -> SqlResult<&Named> {
-        self.statements.get(name).ok_or_else(|| {
-            let message = match name {
-                "" => "unnamed prepared statement does not exist".into(),
-                name => format!("prepared statement \"{name}\" does not exist"),
-            };
-            SqlError::raised(SqlState::INVALID_SQL_STATEMENT_NAME, message)
-        })
+        self.statements.get(name).ok_or_else(|| no_statement(name))
+    }
+
+    pub(super) fn use_named(&mut self, name: &str) -> SqlResult<Arc<Prepared>> {
+        let named = self.statements.get_mut(name).ok_or_else(|| no_statement(name))?;
+        named.uses += 1;
+        Ok(named.prepared.clone())
     }
 
     pub(super) fn add_named(&mut self, name: String, named: Named) -> SqlResult<()> {
@@ -47,11 +66,18 @@ impl Session {
     pub(super) async fn refresh_named(&mut self, name: &str) -> SqlResult<Arc<Prepared>> {
         let known = self.named(name)?.prepared.clone();
         let Some(fresh) = self.refresh(&known).await? else { return Ok(known) };
-        self.statements.insert(name.into(), Named { prepared: fresh.clone(), type_names: None });
+        self.statements
+            .entry(name.into())
+            .and_modify(|named| (named.prepared, named.type_names) = (fresh.clone(), None));
         Ok(fresh)
     }
 
-    pub(super) async fn prepare_named(&mut self, name: &str, statement: &Statement) -> SqlResult<&'static str> {
+    pub(super) async fn prepare_named(
+        &mut self,
+        name: &str,
+        statement: &Statement,
+        portal: &Portal,
+    ) -> SqlResult<&'static str> {
         let casts =
             statement.prepare_types().into_iter().enumerate().map(|(index, name)| format!("${}::{name}", index + 1));
         let casts: Vec<_> = casts.collect();
@@ -61,7 +87,7 @@ impl Session {
             types = described.map_err(without_position)?.parameter_types;
         }
         let prepared = self.prepare_inner(statement, &types).await?;
-        self.add_named(name.into(), Named { prepared, type_names: None })?;
+        self.add_named(name.into(), Named::new(prepared, Some(portal.prepared.text.clone())))?;
         Ok("PREPARE")
     }
 
@@ -97,7 +123,8 @@ impl Session {
     /// Evaluates the arguments of an `EXECUTE` in the home group.
     pub(super) async fn bind_named(&mut self, statement: &Statement, formats: Formats) -> SqlResult<Portal> {
         let name = if let NodeEnum::ExecuteStmt(execute) = &statement.node { execute.name.as_str() } else { "" };
-        let prepared = self.refresh_named(name).await?;
+        self.refresh_named(name).await?;
+        let prepared = self.use_named(name)?;
         let types = &prepared.parameter_types;
         if types.is_empty() {
             return Ok(Portal::new(prepared, Vec::new(), formats));

@@ -10,7 +10,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::frame;
 use howdah_common::ids::GroupId;
-use howdah_planner::plan::{Access, Command, Effects, Step};
+use howdah_planner::plan::{Access, Command, Effects, Plan, Step};
 use howdah_proto::tasks::{Action, Cut, Statement};
 
 /// A query that has more rows than the client has asked for so far.
@@ -48,6 +48,15 @@ fn is_attended(effects: &Effects) -> bool {
     effects.administers || effects.reads_metadata || effects.reads_activity || !effects.reference_targets.is_empty()
 }
 
+impl Query {
+    /// Whether it can be begun before its client asks for rows.
+    pub(super) fn can_wait_in_portal(&self) -> bool {
+        let Plan { command, effects, indexed, .. } = &self.plan;
+        let has_effects = effects.locks_rows || effects.settings.is_some() || is_attended(effects);
+        *command == Command::Select && indexed.is_none() && !has_effects
+    }
+}
+
 impl Session {
     pub(super) async fn run_query(&mut self, query: &Query, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
         let (plan, prepared) = (&query.plan, &portal.prepared);
@@ -81,7 +90,8 @@ impl Session {
         }
         self.end_query(query, portal).await?;
         if limit > 0 {
-            return Box::pin(self.resume(Suspended::held(plan.command, held.freeze()), portal, limit)).await;
+            return Box::pin(self.resume_unless_opening(Suspended::held(plan.command, held.freeze()), portal, manner))
+                .await;
         }
         Ok(Completion::Tag(command_tag(plan.command, rows.count())))
     }
@@ -108,6 +118,9 @@ impl Session {
             Step::CurrentOf(current) => Some(Box::pin(self.current_row(current)).await?),
             _ => None,
         };
+        if query.plan.effects.reads_activity {
+            Box::pin(self.provide_listing(portal)).await?;
+        }
         let (plan, executor) = (&query.plan, &mut self.executor);
         if is_attended(&plan.effects) {
             Box::pin(async {
@@ -193,7 +206,7 @@ impl Session {
         manner: Manner,
     ) -> SqlResult<Completion> {
         let name = format!("howdah_{:016x}", rand::random::<u64>());
-        let is_single = matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1);
+        let is_single = !manner.only_opens && matches!(&routed, Routed::Fragment(placed) if placed.places.len() == 1);
         if !is_single {
             self.executor.transaction.open_implicitly();
         }
@@ -207,13 +220,22 @@ impl Session {
         let groups = rows.flight.members.iter().map(|member| member.group).collect();
         let suspended = Suspended { command: Command::Select, rest: Rest::Open { portal: name, groups } };
         if !is_single {
-            self.resume(suspended, portal, manner.limit).await
+            self.resume_unless_opening(suspended, portal, manner).await
         } else if rows.flight.members[0].is_suspended {
             Ok(Completion::Suspended(suspended))
         } else {
             self.close_suspended(suspended).await?;
             Ok(Completion::Tag(command_tag(Command::Select, count)))
         }
+    }
+
+    async fn resume_unless_opening(
+        &mut self,
+        rest: Suspended,
+        portal: &Portal,
+        manner: Manner,
+    ) -> SqlResult<Completion> {
+        if manner.only_opens { Ok(Completion::Suspended(rest)) } else { self.resume(rest, portal, manner.limit).await }
     }
 
     /// Sends up to `limit` more rows, or all if it is 0. As in PostgreSQL, the tag counts only these.

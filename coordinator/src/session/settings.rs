@@ -97,6 +97,9 @@ impl Session {
         for (name, value) in names.iter().rev().zip(values.iter().rev()) {
             settings.assign(name, assigns.then_some(value));
         }
+        if set.is_local && !self.executor.transaction.is_open() {
+            settings = self.executor.settings.remembering(&settings);
+        }
         self.adopt(settings)?;
         Ok(if set.kind() == VariableSetKind::VarReset { "RESET" } else { "SET" }.into())
     }

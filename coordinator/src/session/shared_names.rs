@@ -34,27 +34,31 @@ impl Session {
     ) -> SqlResult<String> {
         let name = &fetch.portalname;
         let mut portal = self.portals.remove(name).ok_or_else(|| no_portal(name))?;
-        let is_forward = !fetch.ismove && fetch.direction() == FetchDirection::FetchForward && fetch.how_many > 0;
+        let is_forward = fetch.direction() == FetchDirection::FetchForward && fetch.how_many > 0;
         let columns = portal.prepared.columns.clone().filter(|columns| {
-            (0..columns.types.len()).all(|column| portal.formats.is_binary(column) == own.formats.is_binary(column))
+            fetch.ismove
+                || (0..columns.types.len())
+                    .all(|column| portal.formats.is_binary(column) == own.formats.is_binary(column))
         });
         let Some(columns) = columns.filter(|_| is_forward) else {
             self.portals.insert(name.clone(), portal);
             let what = "a portal can only be fetched forward, in the formats that it was bound with";
             return Err(SqlError::unsupported(what, "Use DECLARE for a cursor."));
         };
-        if manner.describes {
+        if manner.describes && !fetch.ismove {
             columns.encode(&own.formats, &mut self.executor.client.unsent);
         }
         let limit = u32::try_from(fetch.how_many).unwrap_or(0);
-        let tag;
-        (tag, portal.progress) =
-            match Box::pin(self.advance(name, &mut portal, Manner { limit, ..Manner::default() })).await? {
-                Completion::Suspended(suspended) => (format!("FETCH {limit}"), Progress::Suspended(suspended)),
-                Completion::Tag(tag) => (format!("FETCH {}", count_in(&tag)), Progress::Finished(tag)),
-                Completion::Empty => ("FETCH 0".into(), Progress::Fresh),
-            };
+        self.executor.client.is_muted = fetch.ismove;
+        let completion = Box::pin(self.advance(name, &mut portal, Manner { limit, ..Manner::default() })).await;
+        self.executor.client.is_muted = false;
+        let count;
+        (count, portal.progress) = match completion? {
+            Completion::Suspended(suspended) => (limit.to_string(), Progress::Suspended(suspended)),
+            Completion::Tag(tag) => (count_in(&tag).into(), Progress::Finished(tag)),
+            Completion::Empty => ("0".into(), Progress::Fresh),
+        };
         self.portals.insert(name.clone(), portal);
-        Ok(tag)
+        Ok(format!("{} {count}", if fetch.ismove { "MOVE" } else { "FETCH" }))
     }
 }

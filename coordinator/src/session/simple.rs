@@ -56,7 +56,7 @@ impl Session {
     }
 
     async fn run_source(&mut self, source: &Source<'_>, mut cached: Option<Portal>, is_last: bool) -> SqlResult<()> {
-        let manner = Manner { describes: true, limit: 0, is_last };
+        let manner = Manner { describes: true, is_last, ..Manner::default() };
         let mut tries = self.first_try();
         loop {
             match self.try_source(source, cached.take(), manner).await {

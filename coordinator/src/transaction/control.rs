@@ -46,15 +46,22 @@ impl Executor {
     pub async fn release_savepoint(&mut self, name: &str) -> SqlResult<()> {
         let (position, _) = self.find_savepoint(name)?;
         self.tell_briefed(position, &savepoint_sql("RELEASE", position)).await?;
-        // Its modes outlast it. They move up, so each group hears them again.
+        // SET CONSTRAINTS outlasts it, and SET TRANSACTION does not.
+        let lasts =
+            |milestone: &Milestone| matches!(milestone, Milestone::Mode(sql) if !sql.starts_with("SET TRANSACTION"));
         let transaction = &mut self.transaction;
         let later = transaction.history.split_off(position - 1);
-        transaction.history.extend(later.into_iter().filter(|milestone| matches!(milestone, Milestone::Mode(_))));
-        transaction
-            .participants
-            .iter_mut()
-            .for_each(|participant| participant.briefed = participant.briefed.min(position));
+        for participant in transaction.participants.iter_mut().filter(|participant| participant.briefed > position) {
+            let heard = later.iter().take(participant.briefed - position);
+            participant.briefed = position + heard.filter(|milestone| lasts(milestone)).count();
+        }
+        transaction.history.extend(later.into_iter().filter(lasts));
         Ok(())
+    }
+
+    /// How many savepoints and modes the transaction has.
+    pub fn milestones(&self) -> usize {
+        self.transaction.history.len()
     }
 
     pub async fn roll_back_to(&mut self, name: &str) -> SqlResult<()> {

@@ -58,7 +58,7 @@ impl Connection {
             settings: AppliedSettings::default(),
         };
         let (database, role) = split_login(login);
-        let fixed = [("client_encoding", "UTF8"), ("synchronous_commit", "on"), ("idle_session_timeout", "0")];
+        let fixed = [("client_encoding", "UTF8"), ("synchronous_commit", "on")];
         let parameters = [("user", role), ("database", database)].into_iter().chain(fixed);
         frontend::startup_message(parameters, &mut connection.unsent)?;
         loop {
@@ -78,6 +78,9 @@ impl Connection {
             }
             if frame::frames(&connection.received).any(|message| message.tag() == backend::READY) {
                 connection.received.clear();
+                // It stops `idle_session_timeout`, as after every script.
+                Script::default().flush(&mut connection);
+                connection.socket.write_all_buf(&mut connection.unsent).await?;
                 return Ok(connection);
             }
         }

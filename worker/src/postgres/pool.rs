@@ -29,7 +29,7 @@ const SEARCHED: usize = 8;
 /// True if the session would miss its connection.
 const HOLDS_STATE: &str = "SELECT pg_catalog.pg_my_temp_schema() OPERATOR(pg_catalog.<>) 0 \
     OR EXISTS (SELECT FROM pg_catalog.pg_listening_channels()) \
-    OR EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) \
+    OR EXISTS (SELECT FROM pg_catalog.pg_cursor() WHERE is_holdable) \
     OR EXISTS (SELECT FROM pg_catalog.pg_locks WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid() \
         AND locktype OPERATOR(pg_catalog.=) 'advisory')";
 

@@ -204,6 +204,8 @@ impl Script {
     pub fn sync(&mut self, connection: &mut Connection) {
         if !self.takes_data {
             frame::write(&mut connection.unsent, frontend::SYNC, |_| {});
+            // Any message stops PostgreSQL's idle timeouts. Only the coordinator knows whether the session is idle.
+            self.flush(connection);
             self.expected.push_back(Expected::Ready);
         }
     }

@@ -35,6 +35,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "maintenance",
     "citus",
     "activity",
+    "listing",
     "orderings",
     "facts",
     "statistics",

@@ -84,7 +84,6 @@ impl<'a> Binder<'a> {
         let Some(relation) = self.checked(found).flatten() else {
             return self.add_item(Source::Function, &node.relname, &node.alias, (Vec::new(), true));
         };
-        self.checked(hiding::check(relation));
         let placement = match context.database.tables.get(&relation.id) {
             None => Placement::Home,
             Some(Distribution::Reference) => Placement::Reference,

@@ -41,12 +41,15 @@ BEGIN
 END
 $$;
 
--- Each group gives these types object ids of its own. `inner_type` is an array's element or a domain's base.
+-- Each group gives these types object ids of its own. `inner_type` is what an array, a domain or a range is made of.
 CREATE FUNCTION howdah.user_types() RETURNS TABLE (id oid, name text, kind "char", inner_type oid)
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT t.oid, format('%I.%I', n.nspname, t.typname),
            CASE WHEN t.typtype = 'b' AND t.typcategory = 'A' THEN 'a' ELSE t.typtype END,
-           CASE t.typtype WHEN 'd' THEN t.typbasetype ELSE t.typelem END
+           CASE t.typtype WHEN 'd' THEN t.typbasetype
+                          WHEN 'r' THEN (SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid)
+                          WHEN 'm' THEN (SELECT rngtypid FROM pg_range WHERE rngmultitypid = t.oid)
+                          ELSE t.typelem END
     FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace
     WHERE t.oid >= 16384 AND n.nspname !~ '^(howdah$|howdah_shard_|pg_temp_)'
 $$;
@@ -69,6 +72,80 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
                                                              AND pronamespace <> 'howdah'::regnamespace) source (code),
          regexp_matches(source.code, '(?:set_config\s*\(\s*''+|\mset\s+(?:local\s+|session\s+)?)(\w+(?:\.\w+)+)', 'gi') found
     WHERE found[1] NOT ILIKE 'howdah.%'
+$$;
+
+-- The statement that does what the protocol's function call asks.
+CREATE FUNCTION howdah.fast_path_call(function oid, arguments int) RETURNS text
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    called pg_proc;
+BEGIN
+    SELECT * INTO called FROM pg_proc WHERE oid = function;
+    IF NOT FOUND THEN
+        RAISE undefined_function USING MESSAGE = format('function with OID %s does not exist', function);
+    ELSIF called.prokind <> 'f' OR called.proretset THEN
+        RAISE feature_not_supported USING MESSAGE = format('cannot call function %s via fastpath interface', called.proname);
+    ELSIF called.pronargs <> arguments THEN
+        RAISE protocol_violation USING MESSAGE = format('function call message contains %s arguments but function requires %s',
+                                                        arguments, called.pronargs);
+    END IF;
+    RETURN format('SELECT %s.%I(%s)', called.pronamespace::regnamespace, called.proname, (
+        SELECT string_agg(format('%s$%s::%s', CASE WHEN number = arguments AND called.provariadic <> 0 THEN 'VARIADIC ' END,
+                                 number, howdah.qualified_type_name(id)), ', ' ORDER BY number)
+        FROM unnest(called.proargtypes) WITH ORDINALITY argument (id, number)));
+END
+$$;
+
+-- Gives each name in a SET CONSTRAINTS its schema, or raises what that statement would.
+CREATE FUNCTION howdah.find_constraints(names jsonb, path name[], defers boolean) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    wanted record;
+    first record;
+    qualified jsonb := '[]';
+BEGIN
+    FOR wanted IN SELECT * FROM jsonb_to_recordset(names) AS (schema name, name name) LOOP
+        IF wanted.schema = 'pg_temp' THEN
+            wanted.schema := pg_my_temp_schema()::regnamespace;
+        ELSIF wanted.schema <> '' AND NOT has_schema_privilege(wanted.schema, 'USAGE') THEN
+            RAISE insufficient_privilege USING MESSAGE = format('permission denied for schema %s', wanted.schema);
+        END IF;
+        SELECT n.nspname, bool_and(c.condeferrable) AS can_defer INTO first
+        FROM pg_constraint c JOIN pg_namespace n ON n.oid = c.connamespace
+        WHERE c.conname = wanted.name AND n.nspname = ANY (CASE wanted.schema WHEN '' THEN path ELSE ARRAY[wanted.schema] END)
+        GROUP BY n.nspname ORDER BY array_position(path, n.nspname) LIMIT 1;
+        IF NOT FOUND THEN
+            RAISE undefined_object USING MESSAGE = format('constraint "%s" does not exist', wanted.name);
+        ELSIF defers AND NOT first.can_defer THEN
+            RAISE wrong_object_type USING MESSAGE = format('constraint "%s" is not deferrable', wanted.name);
+        END IF;
+        qualified := qualified || jsonb_build_object('schema', first.nspname, 'name', wanted.name);
+    END LOOP;
+    RETURN qualified;
+END
+$$;
+
+-- What this group has of those constraints, on its shards too.
+CREATE FUNCTION howdah.constraints_here(names jsonb) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT string_agg(DISTINCT format('%s.%I', c.connamespace::regnamespace, c.conname), ', ')
+    FROM jsonb_to_recordset(names) wanted (schema name, name name)
+    JOIN pg_constraint c ON c.conname = wanted.name AND c.condeferrable
+    LEFT JOIN howdah.shards s ON s.shard = c.conrelid
+    LEFT JOIN pg_class shell ON shell.oid = s.relation
+    JOIN pg_namespace n ON n.oid = coalesce(shell.relnamespace, c.connamespace)
+    WHERE n.nspname = wanted.schema AND has_schema_privilege(c.connamespace, 'USAGE')
+$$;
+
+-- It has no SET clause, because the triggers that it fires must see the session's own search_path.
+CREATE PROCEDURE howdah.set_constraints(names jsonb, defers boolean) LANGUAGE plpgsql AS $$
+DECLARE
+    listed pg_catalog.text := howdah.constraints_here(names);
+BEGIN
+    IF listed IS NOT NULL THEN
+        EXECUTE pg_catalog.format('SET CONSTRAINTS %s %s', listed, CASE WHEN defers THEN 'DEFERRED' ELSE 'IMMEDIATE' END);
+    END IF;
+END
 $$;
 
 -- A table for a large input, which only `reader` can use. `indexed` is one of its columns, or empty.
