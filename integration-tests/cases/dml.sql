@@ -5,6 +5,10 @@ INSERT INTO usage_daily SELECT tenant_id, '2024-01-01' FROM tenants ON CONFLICT 
 
 -- the key is looked up in a CTE
 WITH g AS (SELECT tenant_id FROM users WHERE email = 'user15@example.com') UPDATE users SET name = 'seen' FROM g WHERE users.tenant_id = g.tenant_id AND email = 'user15@example.com' RETURNING users.*;
+WITH g AS (SELECT tenant_id FROM users WHERE email = 'user15@example.com') UPDATE users SET name = 'other' FROM g WHERE users.tenant_id = g.tenant_id AND email = 'user116@example.com' RETURNING users.*;
+WITH g AS (SELECT tenant_id FROM users WHERE email = 'user15@example.com' AND user_id < 0) UPDATE users SET name = 'none' FROM g WHERE users.tenant_id = g.tenant_id AND email = 'user15@example.com';
+WITH g AS (SELECT tenant_id FROM users WHERE email = 'user15@example.com') UPDATE users SET name = 'both' FROM g WHERE users.tenant_id = g.tenant_id AND email = 'user15@example.com' RETURNING *;
+DELETE FROM tasks t USING (SELECT tenant_id AS k FROM tasks WHERE priority = 1) g WHERE g.k = t.tenant_id AND t.priority = 1 AND t.cost > 5 RETURNING t.tenant_id, task_id;
 WITH g AS (SELECT tenant_id FROM users WHERE email = 'user16@example.com' ORDER BY 1 LIMIT 1) UPDATE users SET name = 'first' WHERE tenant_id = (SELECT tenant_id FROM g) RETURNING tenant_id, user_id;
 
 -- setting the key to the value that it has

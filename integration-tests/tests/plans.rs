@@ -14,6 +14,9 @@ use tokio_postgres::Client;
 
 const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/plans.txt");
 const SEPARATOR: &str = "\n----\n";
+/// Versions of PostgreSQL print a view of one table differently.
+const JOINED_VIEW: &str = "CREATE VIEW staffed_tasks AS
+    SELECT t.tenant_id, u.name FROM tasks t JOIN users u ON u.tenant_id = t.tenant_id AND u.user_id = t.assignee_id";
 
 /// Each table with its co-location. The key is always the first column.
 const DISTRIBUTED: [(&str, u32); 6] =
@@ -26,6 +29,7 @@ async fn plans_are_those_in_the_file() {
     let prepare =
         "DROP FUNCTION create_distributed_table, create_reference_table, create_global_index; CREATE SEQUENCE tickets;";
     client.batch_execute(&(prepare.to_owned() + &cases::read("schema.sql"))).await.unwrap();
+    client.batch_execute(JOINED_VIEW).await.unwrap();
     howdah_worker::schema::ensure_installed(&mut client, GroupId::HOME, "key").await.unwrap();
     let database = database(&client).await;
 

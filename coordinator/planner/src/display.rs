@@ -82,6 +82,11 @@ fn write_step(step: &Step, indent: usize, f: &mut Formatter<'_>) -> Result {
             write_step(step, indent, f)?;
             otherwise
         }
+        Step::IfEqual { pairs, step, otherwise } => {
+            pairs.iter().try_for_each(|(one, other)| write!(f, "If ${} is ${}: ", one + 1, other + 1))?;
+            write_step(step, indent, f)?;
+            otherwise
+        }
         Step::Retained(retained) => {
             f.write_str("In a retained snapshot: ")?;
             write_step(&retained.step, indent, f)?;

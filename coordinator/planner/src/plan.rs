@@ -119,6 +119,12 @@ pub enum Step {
         tail: Sql,
         otherwise: Box<Step>,
     },
+    /// Runs `step` if the two parameters of each pair have one value. Else runs `otherwise`.
+    IfEqual {
+        pairs: Vec<(usize, usize)>,
+        step: Box<Step>,
+        otherwise: Box<Step>,
+    },
     /// Fails with `0A000`. It stands where only some parameter values are refused.
     Refuse {
         what: String,

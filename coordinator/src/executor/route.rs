@@ -169,6 +169,13 @@ impl Executor {
                 Step::Spread { step, otherwise } => return Ok(Routed::Spread { step, otherwise }),
                 Step::Retained(retained) if self.isolation().fixes_snapshot() => &retained.otherwise,
                 Step::Retained(retained) => return Ok(Routed::Retained(retained, command)),
+                Step::IfEqual { pairs, step, otherwise } => {
+                    if pairs.iter().all(|&(one, other)| run.parameters[one] == run.parameters[other]) {
+                        step
+                    } else {
+                        otherwise
+                    }
+                }
                 Step::Run(fragment) => return self.place(fragment, run).await.map(Routed::Fragment),
                 Step::IfOneShard { colocation, keys, sql, inputs, otherwise } => {
                     let colocation = self.colocation(*colocation)?;

@@ -14,6 +14,7 @@ mod merge;
 mod merge_rows;
 mod modify;
 mod one_shard;
+mod own_key;
 mod probes;
 mod pushdown;
 mod retained;

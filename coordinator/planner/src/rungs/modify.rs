@@ -1,7 +1,7 @@
 //! `UPDATE` and `DELETE` on many shards.
 
 use super::one_shard::{Stored, assigned_keys, keeps_hash};
-use super::{Planner, access, beside, cursors, dividing, rewrite_rows};
+use super::{Planner, access, beside, cursors, dividing, own_key, rewrite_rows};
 use crate::analysis::{Sharded, TOP, Var, Write};
 use crate::locality::{Driver, equalities};
 use crate::plan::Step;
@@ -27,7 +27,7 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
         (Some(update), _) if !keeps_key || top.traits.needs_home => {
             rewrite_rows::plan(planner, update, &driver, keeps_key)
         }
-        _ => in_place(planner, &driver),
+        _ => own_key::without_join(planner, target, in_place(planner, &driver)?),
     }
 }
 

@@ -143,7 +143,9 @@ pub fn connect(step: &mut Step, known: &mut Vec<Arc<Stage>>) {
         Step::CurrentOf(current) => {
             connect_fragment(&mut [&mut current.write.sql, &mut current.by_row], &mut current.write.inputs, known);
         }
-        Step::Spread { step, otherwise } => [step, otherwise].into_iter().for_each(|step| connect(step, known)),
+        Step::Spread { step, otherwise } | Step::IfEqual { step, otherwise, .. } => {
+            [step, otherwise].into_iter().for_each(|step| connect(step, known))
+        }
         Step::Retained(retained) => {
             [&mut retained.step, &mut retained.otherwise].into_iter().for_each(|step| connect(step, known));
         }
