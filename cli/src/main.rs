@@ -1,5 +1,8 @@
 //! The one binary: the daemons, a local cluster of them, and the admin commands.
 
+mod check;
+mod cluster;
+mod distribution;
 mod status;
 mod up;
 
@@ -21,6 +24,10 @@ enum Command {
     Worker(howdah_worker::Config),
     /// Show the coordinators and workers of a running cluster
     Status(status::Arguments),
+    /// Verify a database's shards, reference copies and global indexes. Exits with 3 if any is damaged
+    Check(check::Arguments),
+    /// Print the SQL that distributes a database's tables again after a restore
+    Distribution(distribution::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -28,21 +35,21 @@ fn main() -> ExitCode {
     howdah_common::telemetry::init();
     // Tests name in FAILPOINTS the steps at which a daemon is to stop.
     let _failpoints = fail::FailScenario::setup();
+    let ended = |()| ExitCode::SUCCESS;
     let outcome = match command {
-        Command::Up(config) => up::run(config),
-        Command::Coordinator(config) => howdah_coordinator::run(config),
-        Command::Worker(config) => howdah_worker::run(config),
+        Command::Up(config) => up::run(config).map(ended),
+        Command::Coordinator(config) => howdah_coordinator::run(config).map(ended),
+        Command::Worker(config) => howdah_worker::run(config).map(ended),
         Command::Status(arguments) => block_on(status::run(arguments)),
+        Command::Check(arguments) => block_on(check::run(arguments)),
+        Command::Distribution(arguments) => block_on(distribution::run(arguments)),
     };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
 }
 
-fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }

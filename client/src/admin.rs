@@ -3,9 +3,12 @@
 use crate::Result;
 use crate::transport::{self, Transport};
 use howdah_proto::admin::admin_client::AdminClient;
-pub use howdah_proto::admin::{ClusterStatus, Coordinator, Shard, Table, Worker};
+pub use howdah_proto::admin::{
+    CheckReport, ClusterStatus, Coordinator, DistributionCall, Problem, Shard, Table, Worker,
+};
 use howdah_proto::admin::{
-    CreateReferenceTableRequest, DistributeTableRequest, ListShardsRequest, ListTablesRequest, StatusRequest,
+    CheckRequest, CreateReferenceTableRequest, DescribeDistributionRequest, DistributeTableRequest, ListShardsRequest,
+    ListTablesRequest, StatusRequest,
 };
 use howdah_proto::query::MESSAGE_LIMIT;
 
@@ -60,6 +63,16 @@ impl Admin {
         };
         let request = DistributeTableRequest { table: table.into(), column: column.into(), colocate_with, shard_count };
         Ok(self.0.clone().distribute_table(request).await?.into_inner())
+    }
+
+    /// Verifies the shards, reference copies and global indexes of one table, or of all.
+    pub async fn check(&self, table: Option<&str>) -> Result<CheckReport> {
+        Ok(self.0.clone().check(CheckRequest { table: table.map(Into::into) }).await?.into_inner())
+    }
+
+    /// The SQL that distributes the tables again after a restore, in order.
+    pub async fn distribution(&self) -> Result<Vec<DistributionCall>> {
+        Ok(self.0.clone().describe_distribution(DescribeDistributionRequest {}).await?.into_inner().calls)
     }
 
     /// Keeps a whole copy of a table on every worker.

@@ -1,11 +1,15 @@
 //! All tests over real processes. They are one binary, because each binary takes long to link.
 
 mod aggregates;
+mod catalogs;
+mod check;
+mod citus;
 mod coordinators;
 mod copy;
 mod crash;
 mod differential;
 mod dml;
+mod dumps;
 mod explain;
 mod faults;
 mod flights;

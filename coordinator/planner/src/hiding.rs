@@ -1,57 +1,128 @@
-//! Keeps shards and helper objects out of what clients see of the system catalogs.
+//! Makes the system catalogs read as one server's. Shards and helper objects are left out, and the columns that they
+//! affect are computed. The worker's `hiding.sql` says which objects those are, and sees to `information_schema`.
 
-use crate::facts::Relation;
+use crate::facts::{Column, Relation};
 use crate::identifier;
+use crate::provisions::{self, Provision};
 
-const INTERNAL_SCHEMA: &str = "OPERATOR(pg_catalog.~) '^howdah($|_shard_)'";
-const INTERNAL_NAME: &str = "OPERATOR(pg_catalog.~) '^howdah_'";
+const IS: &str = "OPERATOR(pg_catalog.=)";
 
-/// Columns that hold the id of the relation to which a row belongs.
-const RELATION_IDS: &[&str] = &["attrelid", "adrelid", "indrelid", "tgrelid", "polrelid", "ev_class", "seqrelid"];
-/// Columns that name an object which Howdah may have put beside the user's.
-const OBJECT_NAMES: &[&str] =
-    &["tgname", "stxname", "conname", "evtname", "trigger_name", "constraint_name", "statistics_name"];
+/// Columns that hold the id of a relation to which the row belongs.
+const RELATION_IDS: &[&str] = &[
+    "adrelid",
+    "attrelid",
+    "ev_class",
+    "ftrelid",
+    "indrelid",
+    "inhrelid",
+    "partrelid",
+    "polrelid",
+    "relid",
+    "seqrelid",
+    "starelid",
+    "stxrelid",
+];
+/// Pairs of columns that name a catalog and an object in it.
+const OBJECT_IDS: &[(&str, &str)] = &[("classid", "objid"), ("refclassid", "refobjid"), ("classoid", "objoid")];
 
 pub fn is_catalog(relation: &Relation) -> bool {
     ["pg_catalog", "information_schema"].contains(&&*relation.schema)
 }
 
-/// Whether its rows come from the cluster's catalog.
-pub fn is_metadata(relation: &Relation) -> bool {
-    reads_any(relation, &["citus_tables", "citus_shards", "howdah_statistics"])
-}
-
-/// Whether its rows come from the coordinators' sessions.
-pub fn is_activity(relation: &Relation) -> bool {
-    reads_any(relation, &["citus_stat_activity", "citus_lock_waits", "pg_cursors", "pg_prepared_statements"])
-}
-
-fn reads_any(relation: &Relation, views: &[&str]) -> bool {
-    let is_view_of = |name| relation.view.as_ref().is_some_and(|view| view.definition.contains(name));
-    views.iter().any(|&name| is_catalog(relation) && relation.name == name || is_view_of(name))
-}
-
-/// The condition that a catalog's visible rows pass. None if it has nothing to hide.
+/// The condition that a catalog's visible rows pass, where the catalog has its own name. None if it has nothing to hide.
 pub fn filter(relation: &Relation) -> Option<String> {
-    if !is_catalog(relation) || is_metadata(relation) || is_activity(relation) {
+    if relation.schema != "pg_catalog" || relation.id.0 >= FIRST_USER_ID {
         return None;
     }
-    let schemas = format!("SELECT n.oid FROM pg_catalog.pg_namespace n WHERE n.nspname {INTERNAL_SCHEMA}");
-    let among = |ids: &str| format!("OPERATOR(pg_catalog.=) ANY ({ids})");
-    let tests = relation.columns.iter().filter_map(|column| {
-        let name = &*column.name;
-        let test = if ["nspname", "schemaname", "schema_name"].contains(&name) || name.ends_with("_schema") {
-            INTERNAL_SCHEMA.to_owned()
-        } else if OBJECT_NAMES.contains(&name) {
-            INTERNAL_NAME.to_owned()
-        } else if name.ends_with("namespace") {
-            among(&schemas)
-        } else if RELATION_IDS.contains(&name) {
-            among(&format!("SELECT c.oid FROM pg_catalog.pg_class c WHERE c.relnamespace {}", among(&schemas)))
-        } else {
-            return None;
-        };
-        Some(format!("({} {test}) IS NOT TRUE", identifier(name)))
+    let tests = hidden_rows(relation);
+    (!tests.is_empty()).then(|| format!("({}) IS NOT TRUE", tests.join(" OR ")))
+}
+
+/// The views that Howdah adds to `pg_catalog` have at least this object id.
+const FIRST_USER_ID: u32 = 16384;
+
+/// Conditions of which a hidden row passes at least one.
+fn hidden_rows(relation: &Relation) -> Vec<String> {
+    let own = |column: &str| format!("{}.{}", identifier(&relation.name), identifier(column));
+    let among = |set: &str, column: &str| {
+        format!("EXISTS (SELECT FROM howdah.hidden_{set}() hidden WHERE hidden.id {IS} {})", own(column))
+    };
+    let object = |catalog: String, column: &str| {
+        let test = format!("hidden.catalog {IS} {catalog} AND hidden.id {IS} {}", own(column));
+        format!("EXISTS (SELECT FROM howdah.hidden_objects() hidden WHERE {test})")
+    };
+    let by_column = relation.columns.iter().filter_map(|column| match &*column.name {
+        name @ ("nspname" | "schemaname" | "statistics_schemaname") => Some(format!("howdah.is_hidden({})", own(name))),
+        name if name.ends_with("namespace") => Some(among("schemas", name)),
+        name if RELATION_IDS.contains(&name) => Some(among("relations", name)),
+        name @ ("aggfnoid" | "evtfoid") => Some(among("functions", name)),
+        name => OBJECT_IDS.iter().find(|(_, id)| *id == name).map(|(catalog, id)| object(own(catalog), id)),
     });
-    Some(tests.collect::<Vec<_>>().join(" AND ")).filter(|filter| !filter.is_empty())
+    // Another database's object ids mean nothing in this one.
+    let in_this_database = |column: &str, tests: Vec<String>| {
+        let this =
+            format!("SELECT d.oid FROM pg_catalog.pg_database d WHERE d.datname {IS} pg_catalog.current_database()");
+        vec![format!("{} {IS} ({this}) AND ({})", own(column), tests.join(" OR "))]
+    };
+    match &*relation.name {
+        "pg_class" => vec![among("relations", "oid")],
+        "pg_trigger" => vec![among("triggers", "oid")],
+        "pg_statistic_ext_data" => vec![object("'pg_catalog.pg_statistic_ext'::pg_catalog.regclass".into(), "stxoid")],
+        "pg_locks" => in_this_database("database", by_column.chain([among("relations", "relation")]).collect()),
+        "pg_shdepend" => in_this_database("dbid", by_column.collect()),
+        "pg_prepared_xacts" => vec!["pg_catalog.starts_with(gid, 'howdah')".into()],
+        "pg_shdescription" | "pg_shseclabel" => Vec::new(),
+        _ => by_column.collect(),
+    }
+}
+
+/// What clients see in place of a catalog's column. None if that is the column itself.
+pub fn disguise(relation: &Relation, column: &Column, has_shards: bool) -> Option<String> {
+    let named = "howdah.find(pg_catalog.format('%I.%I', schemaname, tablename))";
+    let shown = match (&*relation.name, &*column.name) {
+        ("pg_class", "relhastriggers") => "relhastriggers AND howdah.shows_triggers(oid)".into(),
+        ("pg_tables", "hastriggers") => format!("hastriggers AND howdah.shows_triggers({named})"),
+        ("pg_trigger", "tgenabled") => {
+            "howdah.shown_trigger_state(tgenabled, tgisinternal, tgrelid, tgconstrrelid)".into()
+        }
+        (_, name) => {
+            let figures =
+                provisions::figures(relation).filter(|it| has_shards && it.columns.iter().any(|it| it == name))?;
+            let (id, provided) = (figures.id, Provision::Figures(figures).provided());
+            let path = format!("CAST({id} AS pg_catalog.text), '{name}'");
+            format!(
+                "coalesce(CAST(pg_catalog.jsonb_extract_path_text({provided}, {path}) AS {}), {name})",
+                column.plain_type
+            )
+        }
+    };
+    Some(shown)
+}
+
+/// What is read in place of a catalog that lacks rows. A shell's own statistics date from before it was emptied.
+pub fn completed(relation: &Relation, has_shards: bool) -> Option<String> {
+    const GIVEN: &[&str] = &[
+        "schemaname",
+        "tablename",
+        "attname",
+        "inherited",
+        "null_frac",
+        "avg_width",
+        "n_distinct",
+        "most_common_freqs",
+    ];
+    if relation.name != "pg_stats" || !has_shards {
+        return None;
+    }
+    let columns = relation.columns.iter().map(|column| match &*column.name {
+        name if GIVEN.contains(&name) => name,
+        "most_common_vals" => "pg_catalog.array_in(CAST(common AS pg_catalog.cstring), type, -1)",
+        _ => "NULL",
+    });
+    Some(format!(
+        "(SELECT * FROM pg_catalog.pg_stats \
+          WHERE NOT howdah.is_distributed(howdah.find(pg_catalog.format('%I.%I', schemaname, tablename))) \
+          UNION ALL SELECT {} FROM howdah.column_statistics()) AS pg_stats",
+        columns.collect::<Vec<_>>().join(", ")
+    ))
 }

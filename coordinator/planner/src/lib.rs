@@ -17,6 +17,7 @@ pub mod lift;
 mod locality;
 pub mod ordinal;
 pub mod plan;
+mod provisions;
 mod rewrite;
 mod rungs;
 pub mod skipping;
@@ -26,6 +27,7 @@ pub use consulted::{Consulted, Consulting};
 pub use copy::{CopyDefault, CopyIn, CopyKey, CopyPlan, plan_copy};
 pub use facts::{FACTS_SQL, Facts};
 pub use lift::{Lifting, Shape};
+pub use provisions::Provision;
 pub use syntax::statement::{ParseError, Statement, parse};
 
 use facts::{Name, Relation, Request};

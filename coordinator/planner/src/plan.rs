@@ -58,6 +58,8 @@ pub struct Effects {
     pub administers: bool,
     /// It reads a view, such as `citus_shards`, whose rows the coordinator provides.
     pub reads_metadata: bool,
+    /// What the coordinator provides for that.
+    pub provisions: Vec<crate::Provision>,
     /// It reads `citus_stat_activity` or `citus_lock_waits`, whose rows it provides without waiting for any lock.
     pub reads_activity: bool,
     /// A literal such as `'today'` is fixed when the text is parsed, so nothing prepared from it may be reused.

@@ -1,22 +1,96 @@
-//! Feeds the views `citus_tables` and `citus_shards`.
+//! Gathers what a statement needs to know of the whole cluster, and hands it to the home group.
 
-use super::calls::{call_all, complete_rows};
-use crate::executor::{Call, Executor};
+use super::calls::{other_groups, unexpected};
+use super::worker_command;
+use crate::executor::{Call, Executor, Formats, Origin, Work, statement};
+use howdah_common::catalog::Distribution;
 use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
-use serde_json::json;
+use howdah_common::quote;
+use howdah_planner::Provision;
+use howdah_planner::plan::Parameter;
+use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
 
-/// Precedes a statement that reads the views, in its transaction.
-pub async fn provide_metadata(executor: &mut Executor) -> SqlResult<()> {
-    crate::statistics::provide(executor).await?;
-    let (groups, catalog) = (executor.groups(), executor.catalog());
-    let replies = call_all(executor, &groups, Call::internal("SELECT * FROM howdah.sizes()")).await?;
-    let mut placements = Vec::new();
-    for (group, reply) in groups.iter().zip(replies) {
-        let (host, port) = catalog.groups.get(group).and_then(|group| group.address.rsplit_once(':')).unzip();
-        let placement = |[name, shard, size]: [String; 3]| json!({ "name": name, "shard": shard, "size": size, "host": host, "port": port });
-        placements.extend(complete_rows(reply).map(placement));
+/// Precedes the statement, in its transaction. One that will not run gets nothing that has an effect.
+pub async fn provide_metadata(
+    executor: &mut Executor,
+    provisions: &[Provision],
+    parameters: &[Parameter],
+    will_run: bool,
+) -> SqlResult<()> {
+    let groups = executor.groups();
+    let mut commands = Map::new();
+    for provision in provisions {
+        let (function, value) = match provision {
+            Provision::Layout => ("provide", layout(executor)),
+            Provision::Statistics => ("provide_statistics", crate::statistics::as_json(executor)),
+            Provision::Shards => ("provide", json!(gather(executor, &groups, question("report_shards()")).await?)),
+            Provision::Files { with_copies } => (
+                "provide_figures",
+                listed(gather(executor, &groups, question("report_files($1)").bind(with_copies)).await?),
+            ),
+            Provision::Databases => {
+                ("provide", listed(gather(executor, &other_groups(executor), question("report_databases()")).await?))
+            }
+            Provision::Figures(figures) => {
+                let columns = quote::array(figures.columns.iter().map(|name| Some(name.as_str())));
+                let call = question("report_figures($1, $2, $3)").bind(&figures.catalog).bind(figures.id).bind(columns);
+                ("provide_figures", listed(gather(executor, &groups, call).await?))
+            }
+            Provision::Snapshot | Provision::Command(_) | Provision::Inspection(_) if !will_run => continue,
+            Provision::Snapshot => ("provide", json!(executor.export_snapshot().await?)),
+            Provision::Command(arguments) => {
+                let Some(command) = first_argument(executor, arguments, parameters).await? else { continue };
+                commands.insert(command.clone(), json!(worker_command::run(executor, &command).await?));
+                ("provide", json!(commands))
+            }
+            Provision::Inspection(arguments) => {
+                let call = match first_argument(executor, arguments, parameters).await? {
+                    Some(table) => Call::internal("SELECT howdah.inspect($1, $2)").bind(table),
+                    None => Call::internal("SELECT howdah.inspect($1, $2)").bind_null(),
+                };
+                ("provide", json!(gather(executor, &groups, call.bind(layout(executor))).await?))
+            }
+        };
+        let call = Call::new(Origin::Fragment, format!("SELECT howdah.{function}($1, $2)"));
+        executor.call(GroupId::HOME, call.bind(provision.topic()).bind(value)).await?;
     }
-    let provide = Call::internal("SELECT pg_catalog.set_config('howdah.placements', $1, true) IS NULL");
-    executor.call(GroupId::HOME, provide.bind(json!(placements).to_string())).await.map(drop)
+    Ok(())
+}
+
+/// A call that brings no group into the transaction, which a serializable one would not allow.
+fn question(call: &str) -> Call {
+    Call::new(Origin::Planning, format!("SELECT howdah.{call}"))
+}
+
+/// Each group's answer to a call that returns JSON.
+async fn gather(executor: &mut Executor, groups: &[GroupId], call: Call) -> SqlResult<BTreeMap<GroupId, Value>> {
+    let replies = super::calls::call_all(executor, groups, call).await?;
+    let answers = replies.iter().map(|reply| serde_json::from_str(reply.value()).map_err(unexpected));
+    groups.iter().zip(answers).map(|(&group, answer)| Ok((group, answer?))).collect()
+}
+
+fn listed(answers: BTreeMap<GroupId, Value>) -> Value {
+    answers.into_values().collect()
+}
+
+async fn first_argument(executor: &mut Executor, sql: &str, parameters: &[Parameter]) -> SqlResult<Option<String>> {
+    let query = statement(&format!("SELECT howdah.first_argument({sql})"), parameters, &Formats::default(), 0);
+    let replies = executor.collect_work(vec![Work::new(GroupId::HOME, Origin::Fragment, vec![query]).opaque()]).await?;
+    Ok(replies.into_iter().flat_map(|reply| reply.rows).flatten().next().flatten())
+}
+
+fn layout(executor: &Executor) -> Value {
+    let catalog = executor.planned_catalog();
+    let database = catalog.database(executor.database());
+    let nodes = catalog.groups.iter().map(|(id, group)| {
+        let (host, port) = group.address.rsplit_once(':').unzip();
+        json!({ "id": id, "name": group.name, "host": host, "port": port })
+    });
+    let tables = database.tables.iter().map(|(table, distribution)| match distribution {
+        Distribution::Sharded { colocation, .. } => (table, Some(colocation)),
+        Distribution::Reference => (table, None),
+    });
+    json!({ "nodes": Vec::from_iter(nodes), "tables": BTreeMap::from_iter(tables), "colocations": database.colocations })
 }

@@ -17,6 +17,7 @@ mod reading;
 mod reference;
 mod relations;
 mod rows;
+mod worker_command;
 
 pub use block::{after_administration, before_administration};
 pub use metadata::provide_metadata;

@@ -132,7 +132,7 @@ impl Session {
                     activity::provide(executor).await?;
                 }
                 if plan.effects.reads_metadata {
-                    schema::provide_metadata(executor).await?;
+                    schema::provide_metadata(executor, &plan.effects.provisions, &portal.parameters, will_run).await?;
                 }
                 if !plan.effects.reference_targets.is_empty() {
                     schema::before_reference_write(executor).await?;

@@ -61,8 +61,9 @@ impl Session {
                     .map(|()| "SET".into());
             }
             (VariableSetKind::VarSetMulti, "transaction snapshot") => {
-                let what = "a snapshot cannot be imported, because it covers only one worker group";
-                return Err(SqlError::unsupported(what, "Read in one REPEATABLE READ transaction."));
+                self.warn_outside_block("SET TRANSACTION");
+                let name = set.args.first().and_then(constant).unwrap_or_default();
+                return self.executor.import_snapshot(&name).await.map(|()| "SET".into());
             }
             (VariableSetKind::VarSetMulti, _) => DEFAULT_MODES.into(),
             (VariableSetKind::VarResetAll, _) => return self.reset_all(&statement.text).await.map(|()| "RESET".into()),

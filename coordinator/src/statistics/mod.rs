@@ -157,19 +157,22 @@ async fn record(
     if tables.is_empty() { Ok(()) } else { coordinator.catalog.record_statistics(database, tables).await }
 }
 
-/// Feeds the view `howdah_statistics`, in the transaction of the statement that reads it.
-pub async fn provide(executor: &mut Executor) -> SqlResult<()> {
+/// What the views `howdah_statistics` and `pg_stats` show.
+pub fn as_json(executor: &Executor) -> serde_json::Value {
     let database = executor.catalog().database(executor.database());
     let rows = database.statistics.iter().flat_map(|(table, statistics)| {
         let rows = statistics.rows;
         let columns = statistics.columns.iter().map(move |(number, column)| {
             let (width, nulls, values) = (column.width, column.null_fraction, column.distinct);
-            serde_json::json!({ "relation": table, "number": number, "rows": rows, "width": width, "nulls": nulls, "values": values })
+            let (common, shares): (Vec<_>, Vec<_>) = column.common.iter().cloned().unzip();
+            serde_json::json!({
+                "relation": table, "number": number, "rows": rows, "width": width, "nulls": nulls, "values": values,
+                "common": common, "shares": shares,
+            })
         });
         columns.chain([serde_json::json!({ "relation": table, "rows": rows })])
     });
-    let provide = Call::internal("SELECT howdah.provide_statistics($1)").bind(serde_json::Value::from_iter(rows));
-    executor.call(GroupId::HOME, provide).await.map(drop)
+    rows.collect()
 }
 
 fn parse<T: DeserializeOwned>(json: &str) -> SqlResult<T> {

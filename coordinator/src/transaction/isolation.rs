@@ -1,5 +1,7 @@
 //! `REPEATABLE READ` holds one cut of every group. `SERIALIZABLE` is PostgreSQL's own, so it stays within one.
 
+mod exports;
+
 use crate::executor::{Executor, Origin, Work, fixed};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_proto::tasks::Cut;

@@ -33,7 +33,14 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "changes",
     "roles",
     "maintenance",
+    "provisions",
+    "hiding",
+    "figures",
     "citus",
+    "citus_metadata",
+    "distribution_calls",
+    "drift",
+    "inspection",
     "activity",
     "listing",
     "orderings",
@@ -49,6 +56,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "time_partitions",
     "retention",
     "sequences",
+    "dumps",
     "journal"
 ];
 

@@ -40,7 +40,7 @@ pub fn analyse<'a>(statement: &'a Statement, context: Context<'a>) -> Result<Que
     binder.statement(&statement.node);
     match binder.refusal {
         Some(refusal) => Err(refusal),
-        None => binder.request.check().map(|()| binder.query),
+        None => binder.request.check().and_then(|()| crate::provisions::noted(binder.query)),
     }
 }
 

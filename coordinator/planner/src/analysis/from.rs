@@ -6,7 +6,7 @@ use super::{Condition, Item, ItemId, KEPT_FUNCTION, LevelId, Meaning, Placement,
 use crate::facts::Name;
 use crate::hash::family;
 use crate::syntax::tree::{self, child, nodes, strings};
-use crate::{hiding, key_column};
+use crate::{key_column, provisions};
 use howdah_common::catalog::Distribution;
 use pg_query::protobuf::{
     Alias, FuncCall, JoinExpr, JoinType, RangeFunction, RangeTableSample, RangeVar, a_const::Val,
@@ -95,8 +95,7 @@ impl<'a> Binder<'a> {
         let effects = &mut self.query.effects;
         calls::add_code(&relation.read_code, effects);
         effects.uses_sequences |= relation.read_code.uses_sequences;
-        effects.reads_metadata |= hiding::is_metadata(relation);
-        effects.reads_activity |= hiding::is_activity(relation);
+        effects.reads_activity |= provisions::is_activity(relation);
         let table = Table { node, sample, relation, placement, is_target, is_locked: false };
         let columns = relation.columns.iter().map(|column| &*column.name).collect();
         self.add_item(Source::Table(table), &node.relname, &node.alias, (columns, false))

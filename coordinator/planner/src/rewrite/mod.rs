@@ -1,5 +1,6 @@
 //! The changes that a statement's text needs before it runs anywhere.
 
+mod catalogs;
 pub mod clock;
 pub mod relations;
 
@@ -68,11 +69,12 @@ pub fn common<'a>(query: &Query<'a>, supplies: &Supplies) -> Result<Edits<'a>, P
         edits.replace(statement.call(call), Part::kept(stage));
     }
     clock::supply(query, supplies, &mut edits);
+    catalogs::redirect_calls(query, &mut edits);
     let mut displaced = vec![false; query.items.len()];
     for (item, table) in query.tables() {
         displaced[item] = matches!(table.placement, Placement::Sharded { .. });
         if let Some(filter) = hiding::filter(table.relation).filter(|_| !table.is_target && !table.is_locked) {
-            relations::filter_catalog(query, item, &filter, &mut edits)?;
+            catalogs::disguise(query, item, table, &filter, &mut edits)?;
             displaced[item] = true;
         }
     }

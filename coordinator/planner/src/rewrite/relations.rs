@@ -77,19 +77,6 @@ pub fn system_columns<'a>(query: &Query<'a>, item: ItemId) -> Vec<&'a str> {
     used.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }
 
-pub fn filter_catalog(query: &Query, item: ItemId, filter: &str, edits: &mut Edits) -> Result<(), PlanError> {
-    let Some(table) = query.table(item) else { return Ok(()) };
-    let system = system_columns(query, item);
-    if !system.is_empty() && query.items[item].starred {
-        return refuse("a system column of a catalog cannot be selected together with *", "List the columns.");
-    }
-    let mut columns = renamed_columns(query, item, table);
-    columns.extend(system.iter().map(|&name| name.to_owned()));
-    let from = scan(query, table, table.relation.qualified_name().into(), edits);
-    substitute(query, item, table, sql!["(SELECT ", columns.join(", "), " FROM ", from, " WHERE ", filter, ")"], edits);
-    restate_dependent_columns(query, item, table, edits)
-}
-
 /// A subquery has no primary key, so the columns that depended on a grouped one must be grouped themselves.
 pub fn restate_dependent_columns(
     query: &Query,

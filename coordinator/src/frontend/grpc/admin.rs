@@ -7,8 +7,9 @@ use howdah_common::catalog::{Catalog, Distribution};
 use howdah_common::ids::GroupId;
 use howdah_proto::admin::admin_server::Admin;
 use howdah_proto::admin::{
-    self as proto, ClusterStatus, CreateReferenceTableRequest, DistributeTableRequest, ListShardsRequest,
-    ListTablesRequest, Shard, Shards, StatusRequest, Table, Tables, Worker,
+    self as proto, CheckReport, CheckRequest, ClusterStatus, CreateReferenceTableRequest, DescribeDistributionRequest,
+    DistributeTableRequest, DistributionCall, DistributionCalls, ListShardsRequest, ListTablesRequest, Shard, Shards,
+    StatusRequest, Table, Tables, Worker,
 };
 use howdah_proto::query::{Row, Statement, Value, value};
 use std::collections::HashMap;
@@ -28,6 +29,7 @@ const SHARDS: &str = "
 const DISTRIBUTE: &str = "
     SELECT pg_catalog.create_distributed_table($1::regclass, $2::text, colocate_with => $3::text, shard_count => $4::int)";
 const MAKE_REFERENCE: &str = "SELECT pg_catalog.create_reference_table($1::regclass)";
+const DISTRIBUTION: &str = "SELECT section, statement FROM pg_catalog.howdah_distribution ORDER BY position";
 
 pub struct Service(pub Arc<Coordinator>);
 
@@ -91,6 +93,24 @@ impl Admin for Service {
         let session = SqlSession::open(&self.0, caller(&request)?).await?;
         change_table(session, MAKE_REFERENCE, &[Some(&request.get_ref().table)]).await
     }
+
+    async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckReport>, Status> {
+        let mut session = SqlSession::open(&self.0, caller(&request)?).await?;
+        super::check::run(&self.0, &mut session, request.get_ref().table.as_deref()).await.map(Response::new)
+    }
+
+    async fn describe_distribution(
+        &self,
+        request: Request<DescribeDistributionRequest>,
+    ) -> Result<Response<DistributionCalls>, Status> {
+        let mut session = SqlSession::open(&self.0, caller(&request)?).await?;
+        let call = |row: &Row| DistributionCall {
+            section: column(row, 0).unwrap_or_default(),
+            sql: column(row, 1).unwrap_or_default(),
+        };
+        let calls = query(&mut session, DISTRIBUTION, &[]).await?.iter().map(call).collect();
+        Ok(Response::new(DistributionCalls { calls }))
+    }
 }
 
 fn shard_counts(catalog: &Catalog) -> HashMap<GroupId, u64> {
@@ -118,10 +138,17 @@ async fn change_table(
     rows.first().map(table).map(Response::new).ok_or_else(|| Status::not_found("the table has since been dropped"))
 }
 
-async fn query(session: &mut SqlSession, sql: &str, parameters: &[Option<&str>]) -> Result<Vec<Row>, Status> {
+pub(super) async fn query(
+    session: &mut SqlSession,
+    sql: &str,
+    parameters: &[Option<&str>],
+) -> Result<Vec<Row>, Status> {
     let parameters = parameters.iter().map(|text| Value { format: text.map(|text| value::Format::Text(text.into())) });
     let statement = Statement { sql: sql.into(), parameters: parameters.collect(), ..Statement::default() };
-    Ok(session.run(&statement).await?.rows)
+    let outcome = session.run(&statement).await;
+    // An error comes before the end of its answer.
+    while session.is_busy() && session.next().await.is_ok() {}
+    Ok(outcome?.rows)
 }
 
 fn table(row: &Row) -> Table {
@@ -143,7 +170,7 @@ fn shard(row: &Row) -> Shard {
     }
 }
 
-fn column<T: FromStr>(row: &Row, position: usize) -> Option<T> {
+pub(super) fn column<T: FromStr>(row: &Row, position: usize) -> Option<T> {
     match row.values.get(position)?.format.as_ref()? {
         value::Format::Text(text) => text.parse().ok(),
         value::Format::Binary(_) => None,

@@ -1,6 +1,7 @@
 //! The public gRPC API.
 
 mod admin;
+mod check;
 mod connection;
 mod gate;
 mod query;

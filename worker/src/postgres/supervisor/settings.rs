@@ -80,6 +80,10 @@ pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -
         Setting::new("howdah.count_distinct_error_rate", "0"),
         Setting::new("howdah.join_strategy", "auto"),
         Setting::new("howdah.max_shard_size", "1GB"),
+        // Applications written for Citus may show these before they set them.
+        Setting::new("citus.multi_shard_modify_mode", "parallel"),
+        Setting::new("citus.shard_count", "32"),
+        Setting::new("citus.shard_replication_factor", "1"),
     ];
     settings.extend(config.settings.iter().cloned());
     settings

@@ -1,4 +1,4 @@
--- The functions and views that applications written for Citus use. They pin no search_path, since they resolve the
+-- The functions that applications written for Citus use. They pin no search_path, since they resolve the
 -- client's names, and they run with the client's rights.
 
 CREATE FUNCTION pg_catalog.create_distributed_table(
@@ -42,59 +42,6 @@ CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS v
 BEGIN
     PERFORM howdah.request('create_reference_table', table_name, '{}');
 END $$;
-
--- The size of each shard and reference table in this group. A reference table counts as shard 0.
-CREATE FUNCTION howdah.sizes() RETURNS TABLE (name text, shard bigint, size bigint)
-LANGUAGE sql SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
-    SELECT t.relation::regclass::text, coalesce(s.id, 0), pg_total_relation_size(coalesce(s.shard, t.relation))
-    FROM howdah.tables t LEFT JOIN howdah.shards s USING (relation)
-    WHERE t.key IS NULL OR s.shard IS NOT NULL;
-END;
-
--- What the coordinator gathered from howdah.sizes in every group for this statement.
-CREATE FUNCTION howdah.placements() RETURNS TABLE (relation oid, shard bigint, host text, port int, size bigint)
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    provided json := nullif(current_setting('howdah.placements', true), '');
-BEGIN
-    IF provided IS NULL THEN
-        PERFORM howdah.refuse('citus_tables and citus_shards cannot be read from inside a function',
-                              'Query the view in a statement of its own.');
-    END IF;
-    RETURN QUERY SELECT howdah.find(p.name), p.shard, p.host, p.port, p.size
-                 FROM json_to_recordset(provided) p (name text, shard bigint, host text, port int, size bigint);
-END $$;
-
-CREATE VIEW pg_catalog.citus_shards AS
-SELECT t.relation::regclass AS table_name,
-       (t.relation::bigint << 31) + p.shard AS shardid,
-       CASE WHEN t.key IS NULL THEN t.relation::regclass::text
-            ELSE format('howdah_shard_%s_%s.%I', p.shard, c.relnamespace, c.relname) END AS shard_name,
-       CASE WHEN t.key IS NULL THEN 'reference' ELSE 'distributed' END AS citus_table_type,
-       coalesce(t.colocation, 0)::int AS colocation_id,
-       p.host AS nodename,
-       p.port AS nodeport,
-       p.size AS shard_size
-FROM howdah.placements() p JOIN howdah.tables t USING (relation) JOIN pg_class c ON c.oid = t.relation
-ORDER BY t.relation::regclass::text, shardid, nodename, nodeport;
-
-CREATE VIEW pg_catalog.citus_tables AS
-SELECT s.table_name, s.citus_table_type,
-       coalesce(a.attname::text, '<none>') AS distribution_column,
-       s.colocation_id,
-       pg_size_pretty(sum(s.shard_size)) AS table_size,
-       count(DISTINCT s.shardid) AS shard_count,
-       pg_get_userbyid(c.relowner) AS table_owner,
-       am.amname AS access_method
-FROM pg_catalog.citus_shards s
-JOIN howdah.tables t ON t.relation = s.table_name
-JOIN pg_class c ON c.oid = t.relation
-JOIN pg_am am ON am.oid = c.relam
-LEFT JOIN pg_attribute a ON (a.attrelid, a.attnum) = (t.relation, t.key)
-GROUP BY s.table_name, s.citus_table_type, a.attname, s.colocation_id, c.relowner, am.amname
-ORDER BY s.table_name::text;
-
-GRANT SELECT ON pg_catalog.citus_shards, pg_catalog.citus_tables TO PUBLIC;
 
 -- CREATE EXTENSION citus installs nothing, but libraries look for its row. pg_dump skips an object id this low.
 CREATE FUNCTION howdah.create_citus_extension(if_not_exists boolean) RETURNS void

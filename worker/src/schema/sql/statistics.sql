@@ -84,30 +84,48 @@ END $$;
 CALL howdah.make_exact('howdah.measure');
 
 -- Keeps, for this transaction, those of the catalog's statistics that pg_stats would show to the caller.
-CREATE FUNCTION howdah.provide_statistics(statistics json) RETURNS void
+CREATE FUNCTION howdah.provide_statistics(topic text, statistics jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM set_config('howdah.statistics', coalesce(json_agg(item), '[]')::text, true)
-    FROM json_array_elements(statistics) item, json_to_record(item) s (relation oid, number int2)
+    PERFORM howdah.provide(topic, coalesce(jsonb_agg(item), '[]'))
+    FROM jsonb_array_elements(statistics) item, jsonb_to_record(item) s (relation oid, number int2)
     JOIN pg_class c ON c.oid = s.relation
     WHERE number IS NULL OR has_column_privilege(c.oid, number, 'SELECT') AND NOT row_security_active(c.oid);
 END $$;
 
-CREATE FUNCTION howdah.provided_statistics() RETURNS json LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    IF coalesce(current_setting('howdah.statistics', true), '') = '' THEN
-        PERFORM howdah.refuse('howdah_statistics cannot be read from inside a function',
-                              'Query the view in a statement of its own.');
-    END IF;
-    RETURN current_setting('howdah.statistics');
-END $$;
+CREATE FUNCTION howdah.provided_statistics() RETURNS TABLE (
+    relation oid, number int2, rows float8, width float8, nulls float8, "values" float8, common text[], shares real[]
+) LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT * FROM jsonb_to_recordset(howdah.provided('statistics'))
+        AS (relation oid, number int2, rows float8, width float8, nulls float8, "values" float8, common text[], shares real[]);
+END;
 
 CREATE VIEW pg_catalog.howdah_statistics AS
 SELECT s.relation::regclass AS table_name, a.attname AS column_name, s.rows::bigint AS row_count,
        s.width::real AS average_width, s.nulls::real AS null_fraction, s.values::bigint AS distinct_values
-FROM json_to_recordset(howdah.provided_statistics())
-     s (relation oid, number int2, rows float8, width float8, nulls float8, values float8)
-LEFT JOIN pg_attribute a ON (a.attrelid, a.attnum) = (s.relation, s.number)
+FROM howdah.provided_statistics() s LEFT JOIN pg_attribute a ON (a.attrelid, a.attnum) = (s.relation, s.number)
 ORDER BY s.relation::regclass::text, s.number NULLS FIRST;
 
 GRANT SELECT ON pg_catalog.howdah_statistics TO PUBLIC;
+
+-- Whether texts can be read as values of a type. They may have been measured before the column's type changed.
+CREATE FUNCTION howdah.are_values(texts text[], type oid) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN texts <> '{}' AND pg_catalog.array_in(texts::text::cstring, type, -1) IS NOT NULL;
+EXCEPTION WHEN data_exception OR integrity_constraint_violation THEN
+    RETURN false;
+END $$;
+
+-- The rows of pg_stats for distributed tables. As there, a count of values that grows with the table is a negative share.
+CREATE FUNCTION howdah.column_statistics() RETURNS TABLE (
+    schemaname name, tablename name, attname name, inherited boolean, null_frac real, avg_width int, n_distinct real,
+    common text, type oid, most_common_freqs real[]
+) LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT n.nspname, c.relname, a.attname, c.relkind = 'p', s.nulls, s.width,
+           CASE WHEN s.values > 0.1 * s.rows THEN -least(s.values / greatest(s.rows, 1), 1) ELSE s.values END,
+           CASE WHEN has_values THEN s.common::text END, a.atttypid, CASE WHEN has_values THEN s.shares END
+    FROM howdah.provided_statistics() s JOIN pg_attribute a ON (a.attrelid, a.attnum) = (s.relation, s.number)
+    JOIN pg_class c ON c.oid = s.relation JOIN pg_namespace n ON n.oid = c.relnamespace,
+    howdah.are_values(s.common, a.atttypid) has_values
+    WHERE howdah.is_distributed(s.relation) AND NOT a.attisdropped;
+END;

@@ -1,0 +1,188 @@
+//! What a statement needs to know that the home group alone cannot tell it.
+
+use crate::analysis::{Query, calls};
+use crate::facts::Relation;
+use crate::syntax::tree::{self, nodes, strings};
+use crate::{PlanError, hiding, refuse};
+use pg_query::NodeEnum;
+use pg_query::protobuf::FuncCall;
+
+/// The coordinator gathers each before the statement runs, and hands it to the home group under its topic.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Provision {
+    /// The workers, and where the cluster's catalog puts each shard.
+    Layout,
+    /// The size of each shard.
+    Shards,
+    /// The planner's statistics.
+    Statistics,
+    /// The bytes in the files of each distributed table's shards, and perhaps of each reference table's copies.
+    Files {
+        with_copies: bool,
+    },
+    /// The size of each database outside the home group.
+    Databases,
+    Figures(Figures),
+    /// A new exported snapshot of every group.
+    Snapshot,
+    /// The outcome of `run_command_on_workers` with these arguments, which are SQL.
+    Command(String),
+    /// What each group finds of the table that this SQL names.
+    Inspection(String),
+}
+
+/// Columns of a catalog that are added up over each table's shards.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Figures {
+    pub catalog: String,
+    /// The column that names the relation.
+    pub id: &'static str,
+    pub columns: Vec<String>,
+}
+
+const COPIES: Provision = Provision::Files { with_copies: true };
+
+/// The views and functions that Howdah adds to `pg_catalog`.
+const NEEDS: &[(&str, &[Provision])] = &[
+    ("citus_get_active_worker_nodes", &[Provision::Layout]),
+    ("citus_relation_size", &[COPIES]),
+    ("citus_shards", &[Provision::Layout, Provision::Shards]),
+    ("citus_table_size", &[COPIES]),
+    ("citus_tables", &[Provision::Layout, Provision::Shards]),
+    ("citus_total_relation_size", &[COPIES]),
+    ("get_shard_id_for_distribution_column", &[Provision::Layout]),
+    ("howdah_distribution", &[Provision::Layout]),
+    ("howdah_statistics", &[Provision::Statistics]),
+    ("master_get_active_worker_nodes", &[Provision::Layout]),
+    ("pg_dist_node", &[Provision::Layout]),
+    ("pg_dist_placement", &[Provision::Layout]),
+    ("pg_dist_shard", &[Provision::Layout]),
+    ("pg_dist_shard_placement", &[Provision::Layout]),
+];
+
+impl Provision {
+    pub fn topic(&self) -> &str {
+        match self {
+            Provision::Layout => "layout",
+            Provision::Shards => "shards",
+            Provision::Statistics => "statistics",
+            Provision::Files { with_copies: false } => "files",
+            Provision::Files { with_copies: true } => "copies",
+            Provision::Databases => "databases",
+            Provision::Figures(figures) => &figures.catalog,
+            Provision::Snapshot => "snapshot",
+            Provision::Command(_) => "commands",
+            Provision::Inspection(_) => "inspection",
+        }
+    }
+
+    /// SQL for its value, which is then parsed only once.
+    pub(crate) fn provided(&self) -> String {
+        format!("(SELECT howdah.provided('{}'))", self.topic())
+    }
+}
+
+/// Whether a relation is one of Howdah's views, or a user's view that seems to use that view or function.
+fn uses(relation: &Relation, name: &str) -> bool {
+    hiding::is_catalog(relation) && relation.name == name
+        || relation.view.as_ref().is_some_and(|view| view.definition.contains(name))
+}
+
+/// Whether its rows come from the coordinators' sessions.
+pub(crate) fn is_activity(relation: &Relation) -> bool {
+    ["citus_stat_activity", "citus_lock_waits", "pg_cursors", "pg_prepared_statements"]
+        .iter()
+        .any(|name| uses(relation, name))
+}
+
+pub(crate) fn figures(relation: &Relation) -> Option<Figures> {
+    let name = (relation.schema == "pg_catalog").then_some(&*relation.name)?;
+    let (id, is_figure): (_, fn(&str) -> bool) = match name {
+        "pg_class" => ("oid", |it| ["relpages", "reltuples", "relallvisible", "relallfrozen"].contains(&it)),
+        _ if !name.starts_with("pg_stat") => return None,
+        _ if name.ends_with("_tables") => ("relid", |it| !it.ends_with("name") && !it.ends_with("relid")),
+        _ if name.ends_with("_indexes") => ("indexrelid", |it| !it.ends_with("name") && !it.ends_with("relid")),
+        _ => return None,
+    };
+    let columns = relation.columns.iter().map(|column| column.name.clone()).filter(|name| is_figure(name));
+    Some(Figures { catalog: name.into(), id, columns: columns.collect() })
+}
+
+/// What a built-in function needs that answers for one group only. The function of its name in the schema `howdah` takes
+/// that as its first argument, and answers for the cluster.
+pub(crate) fn of_builtin(call: &FuncCall, query: &Query) -> Option<Provision> {
+    match calls::builtin(call, query.context.facts)? {
+        "pg_relation_size" | "pg_table_size" | "pg_indexes_size" | "pg_total_relation_size" if query.has_shards() => {
+            Some(Provision::Files { with_copies: false })
+        }
+        "pg_database_size" => Some(Provision::Databases),
+        "pg_export_snapshot" => Some(Provision::Snapshot),
+        _ => None,
+    }
+}
+
+fn of_call(call: &FuncCall, query: &Query) -> Result<Vec<Provision>, PlanError> {
+    let statement = query.statement;
+    let arguments = |name: &str| {
+        let is_late = |node: &NodeEnum| matches!(node, NodeEnum::ColumnRef(_) | NodeEnum::SubLink(_));
+        if nodes(&call.args).any(|argument| tree::contains(argument, is_late)) {
+            let what = format!("{name} needs an argument that is known before the statement runs");
+            return refuse(what, "Pass a constant or a parameter.");
+        }
+        let open = statement.tokens.name(call.location, call.funcname.len()).end;
+        Ok(statement.slice(statement.tokens.inside(open)).to_owned())
+    };
+    let ([name] | ["pg_catalog", name]) = strings(&call.funcname)[..] else { return Ok(Vec::new()) };
+    Ok(match (name, NEEDS.iter().find(|(known, _)| *known == name)) {
+        ("howdah_problems", _) => vec![Provision::Layout, Provision::Inspection(arguments(name)?)],
+        ("run_command_on_workers", _) => vec![Provision::Layout, Provision::Command(arguments(name)?)],
+        (_, Some((_, needs))) => needs.to_vec(),
+        (_, None) => of_builtin(call, query).into_iter().collect(),
+    })
+}
+
+/// Adds what a statement needs to its effects, each thing once.
+pub(crate) fn noted(mut query: Query) -> Result<Query, PlanError> {
+    for provision in needed(&query)? {
+        if !query.effects.provisions.contains(&provision) {
+            query.effects.provisions.push(provision);
+        }
+        query.effects.reads_metadata = true;
+    }
+    Ok(query)
+}
+
+fn needed(query: &Query) -> Result<Vec<Provision>, PlanError> {
+    let mut all = Vec::new();
+    for (item, table) in query.tables() {
+        let relation = table.relation;
+        all.extend(NEEDS.iter().filter(|(name, _)| uses(relation, name)).flat_map(|(_, needs)| needs.to_vec()));
+        if hiding::is_catalog(relation) && query.has_shards() {
+            let is_read = |name: &String| relation.column(name).is_some_and(|column| query.items[item].needed[column]);
+            all.extend(figures(relation).filter(|it| it.columns.iter().any(is_read)).map(Provision::Figures));
+            all.extend(hiding::completed(relation, true).map(|_| Provision::Statistics));
+        }
+    }
+    for call in calls_in(query) {
+        all.extend(of_call(call, query)?);
+    }
+    Ok(all)
+}
+
+pub(crate) fn calls_in<'a>(query: &Query<'a>) -> Vec<&'a FuncCall> {
+    let mut calls = Vec::new();
+    tree::walk(&query.statement.node, &mut |node| {
+        if let NodeEnum::FuncCall(call) = node {
+            calls.push(&**call);
+        }
+        true
+    });
+    calls
+}
+
+impl Query<'_> {
+    /// Whether its database has any distributed or reference table.
+    pub fn has_shards(&self) -> bool {
+        !self.context.database.tables.is_empty()
+    }
+}
