@@ -10,7 +10,7 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $
 DECLARE
     retainer refcursor := 'howdah_retainer';
 BEGIN
-    IF EXISTS (SELECT FROM pg_cursors WHERE name = retainer::text) THEN
+    IF EXISTS (SELECT FROM pg_cursor() WHERE name = retainer::text) THEN
         CLOSE retainer;
     END IF;
     PERFORM set_config('howdah.retained', pg_current_snapshot()::text, true);
