@@ -63,7 +63,7 @@ async fn a_dump_is_that_of_one_server_and_restores_into_a_cluster() {
     let (cluster, oracle) = (twins.cluster.url(), twins.oracle.url());
     let mut both = twins.connect().await;
     both.execute(SHOP).await;
-    both.execute("SELECT lo_from_bytea(70000, 'large')").await;
+    both.execute("SELECT lo_from_bytea(70000, 'large'); GRANT SELECT ON LARGE OBJECT 70000 TO clerk").await;
     both.howdah.execute("CREATE EXTENSION citus").await;
     let expected = sorted_dump(oracle).await;
     assert_dump(cluster, &expected).await;

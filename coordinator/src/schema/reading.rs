@@ -60,19 +60,26 @@ pub fn detaches_concurrently(alter: &AlterTableStmt) -> bool {
 /// Whether it changes roles or databases, which fires no event trigger.
 pub fn is_global(statement: &NodeEnum) -> bool {
     use NodeEnum::*;
-    let object = match statement {
+    match statement {
         CreateRoleStmt(_) | AlterRoleStmt(_) | AlterRoleSetStmt(_) | DropRoleStmt(_) | GrantRoleStmt(_) => return true,
         AlterDatabaseStmt(_) | AlterDatabaseSetStmt(_) | AlterDatabaseRefreshCollStmt(_) => return true,
         ReassignOwnedStmt(_) | AlterTableSpaceOptionsStmt(_) => return true,
-        RenameStmt(rename) => rename.rename_type(),
-        AlterOwnerStmt(alter) => alter.object_type(),
-        GrantStmt(grant) => grant.objtype(),
-        CommentStmt(comment) => comment.objtype(),
-        SecLabelStmt(label) => label.objtype(),
-        _ => return false,
-    };
+        _ => {}
+    }
     use self::ObjectType::*;
-    matches!(object, ObjectRole | ObjectDatabase | ObjectTablespace | ObjectParameterAcl)
+    matches!(object_type(statement), Some(ObjectRole | ObjectDatabase | ObjectTablespace | ObjectParameterAcl))
+}
+
+/// The kind of object that one of the statements which serve many kinds is about.
+fn object_type(statement: &NodeEnum) -> Option<ObjectType> {
+    match statement {
+        NodeEnum::RenameStmt(rename) => Some(rename.rename_type()),
+        NodeEnum::AlterOwnerStmt(alter) => Some(alter.object_type()),
+        NodeEnum::GrantStmt(grant) => Some(grant.objtype()),
+        NodeEnum::CommentStmt(comment) => Some(comment.objtype()),
+        NodeEnum::SecLabelStmt(label) => Some(label.objtype()),
+        _ => None,
+    }
 }
 
 /// Whether its text has to stay out of PostgreSQL's logs.
@@ -165,6 +172,8 @@ pub fn outside_home(statement: &Statement) -> SqlResult<Option<String>> {
             });
             (!alter.cmds.is_empty()).then(|| deparse(NodeEnum::AlterTableStmt(alter))).transpose()
         }
+        // Large objects live at home.
+        node if object_type(node) == Some(ObjectType::ObjectLargeobject) => Ok(None),
         // A concurrent build that was cut short may have reached only some groups.
         NodeEnum::DropStmt(drop) if drop.remove_type() == ObjectType::ObjectIndex => {
             deparse(NodeEnum::DropStmt(pg_query::protobuf::DropStmt { missing_ok: true, ..drop.clone() })).map(Some)
