@@ -1,5 +1,7 @@
 //! What a session carries from statement to statement and from group to group, compared with one PostgreSQL.
 
+mod pooling;
+
 use howdah_integration_tests::{Comparison, Connection, Protocol, Twins, driver, eventually, url_as};
 
 const SCHEMA: &str = "

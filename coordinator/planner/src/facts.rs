@@ -276,6 +276,7 @@ pub(crate) struct Type {
     pub fields: Option<Vec<String>>,
     /// A cast to it may run a function that is not built in.
     pub opaque: bool,
+    pub temporary: bool,
 }
 
 #[derive(Deserialize)]

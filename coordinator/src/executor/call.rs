@@ -1,13 +1,13 @@
 //! Single statements whose few rows the coordinator reads itself.
 
 use super::work::fixed;
-use super::{Executor, Flight, Formats, Origin, Piece, Work, statement};
+use super::{Executor, Flight, Formats, Holding, Member, Origin, Piece, Work, statement};
 use bytes::Bytes;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame;
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::Parameter;
-use howdah_proto::tasks::{Cut, Statement};
+use howdah_proto::tasks::{Cut, Statement, Task};
 
 #[derive(Clone)]
 pub struct Call {
@@ -102,6 +102,16 @@ impl Call {
 impl Executor {
     pub async fn call(&mut self, group: GroupId, call: Call) -> SqlResult<Reply> {
         Ok(self.call_each(vec![(group, call)]).await?.pop().unwrap_or_default())
+    }
+
+    /// Runs a call outside the transaction, whatever its state, and leaves the connection's settings as they are.
+    pub async fn call_aside(&mut self, holding: Holding, group: GroupId, call: Call) -> SqlResult<Reply> {
+        let member = Member::new(self.open_lease(group, holding)?, group, call.origin);
+        let (lease, statements) = (member.lease, call.into_work(group).statements);
+        self.send_task(&member, Box::new(Task { statements, release: true, ..Task::default() }));
+        let replies = self.collect(Flight::uninterruptible(vec![member])).await;
+        self.await_end(lease).await;
+        Ok(replies?.pop().unwrap_or_default())
     }
 
     /// Runs the calls side by side, each in a different group.

@@ -73,6 +73,10 @@ impl Settings {
         self.assigned.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
+    pub fn assignment(&self, name: &str) -> Option<&String> {
+        self.assigned.get(name)
+    }
+
     pub fn observe(&mut self, name: &'static str, value: &str) {
         match name {
             "statement_timeout" => self.statement_timeout = shown_time(value),

@@ -87,7 +87,7 @@ impl<'a> Execution<'a> {
             Access::Write { .. } | Access::TopLevelWrite => Writing::Rows,
         };
         let residue = match group {
-            GroupId::HOME if self.effects.settings.is_some() => Residue::Any,
+            _ if self.effects.settings.is_some() => Residue::Settings,
             GroupId::HOME if self.effects.uses_sequences || !self.undrawn.is_empty() => Residue::Draws,
             _ => Residue::None,
         };

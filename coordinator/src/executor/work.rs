@@ -90,7 +90,7 @@ impl Work {
     /// For work that may run code which the planner cannot see.
     pub fn opaque(self) -> Self {
         let shards = self.shards | if self.group == GroupId::HOME { UNSHARDED } else { 0 };
-        Work { writing: Writing::Perhaps, shards, residue: Residue::Any, ..self }
+        Work { writing: Writing::Perhaps, shards, residue: self.residue.max(Residue::Any), ..self }
     }
 
     /// Whether running it twice could differ from running it once.

@@ -8,7 +8,7 @@ use howdah_common::ids::GroupId;
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
 use howdah_proto::tasks::{Empty, Event, Opening, Residue, Task, WINDOW};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -32,6 +32,8 @@ pub struct Leases {
     dirtied: Vec<Arc<Link>>,
     /// The groups in which a connection broke that may have been this session's own.
     broken: Vec<GroupId>,
+    /// The groups whose tasks may have changed settings that have yet to be read back.
+    pub changing_settings: BTreeSet<GroupId>,
     /// Notifications that the client has yet to be sent.
     pub unsolicited: BytesMut,
 }
@@ -61,6 +63,7 @@ impl Leases {
             serial: 0,
             dirtied: Vec::new(),
             broken: Vec::new(),
+            changing_settings: BTreeSet::new(),
             unsolicited: BytesMut::new(),
         }
     }
@@ -90,6 +93,9 @@ impl Leases {
         task.opening = lease.opening.take();
         if task.residue() != Residue::None && !self.dirtied.iter().any(|link| Arc::ptr_eq(link, &lease.link)) {
             self.dirtied.push(lease.link.clone());
+        }
+        if task.residue() == Residue::Settings {
+            self.changing_settings.insert(lease.link.group);
         }
         self.request(id, Kind::Task(task));
     }

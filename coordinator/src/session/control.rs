@@ -104,6 +104,10 @@ impl Session {
     }
 
     pub(super) async fn commit(&mut self) -> SqlResult<()> {
+        if self.executor.transaction.setting_changes.local {
+            // A group that it cannot reach makes the commit fail too.
+            Box::pin(self.hold_changed_connections()).await.ok();
+        }
         let outcome = self.executor.commit().await.inspect(|()| self.keep_held_cursors());
         self.drop_transaction_state();
         if outcome.is_ok() && self.executor.transaction.setting_changes.local {

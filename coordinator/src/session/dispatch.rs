@@ -110,6 +110,9 @@ impl Session {
         if self.executor.transaction.has_failed && !portal.prepared.ends_failure() {
             return Err(failed_transaction());
         }
+        if self.read_back.may_lack_names {
+            Box::pin(self.read_named_settings(portal)).await?;
+        }
         if let Some(fresh) = self.refresh(&portal.prepared).await? {
             portal.prepared = fresh;
         }
@@ -144,13 +147,12 @@ impl Session {
             NodeEnum::ClosePortalStmt(close) => self.close_cursor(&close.portalname).await?,
             NodeEnum::ExplainStmt(explain) => self.explain(explain, statement, portal, manner).await?,
             NodeEnum::CopyStmt(copy) => self.copy(copy, statement, portal).await?,
-            NodeEnum::VariableShowStmt(_) | NodeEnum::NotifyStmt(_) | NodeEnum::UnlistenStmt(_) => {
+            NodeEnum::VariableShowStmt(_) | NodeEnum::NotifyStmt(_) => {
                 self.relay_home(Origin::ClientControl, portal, manner).await?
             }
-            NodeEnum::ListenStmt(_) => {
-                let tag = self.relay_home(Origin::ClientControl, portal, manner).await?;
-                self.is_listening = true;
-                tag
+            NodeEnum::ListenStmt(_) | NodeEnum::UnlistenStmt(_) => {
+                self.listening.may_have_changed = true;
+                self.relay_home(Origin::ClientControl, portal, manner).await?
             }
             NodeEnum::CallStmt(_) => {
                 let tag = self.relay_home(Origin::Client, portal, manner).await?;
@@ -185,7 +187,10 @@ impl Session {
         let mut relayed = statement(&portal.prepared.text, &portal.parameters, &portal.formats, 0);
         relayed.describe_rows = manner.describes;
         let work = Work::new(GroupId::HOME, origin, vec![relayed]);
-        let work = if origin == Origin::Client { work.opaque() } else { Work { residue: Residue::Any, ..work } };
+        let work = match origin {
+            Origin::Client => Work { residue: Residue::Settings, ..work }.opaque(),
+            _ => Work { residue: Residue::Any, ..work },
+        };
         let mut flight = self.executor.launch(vec![work], Cut::None).await?;
         while let Some(piece) = self.executor.pull(&mut flight).await? {
             match piece {

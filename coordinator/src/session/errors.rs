@@ -1,11 +1,10 @@
 //! Ends a statement that has failed, and tells the client.
 
 use super::Session;
-use crate::executor::{Call, Flight, Holding, Member, Origin};
+use crate::executor::{Call, Holding, Origin};
 use howdah_common::catalog::ShardSchema;
 use howdah_common::error::{Diagnostic, SqlError, SqlResult, SqlState, field};
 use howdah_common::ids::{GroupId, NamespaceId};
-use howdah_proto::tasks::Task;
 
 const SCHEMA_NAME: &str = "SELECT nspname FROM pg_catalog.pg_namespace WHERE oid OPERATOR(pg_catalog.=) $1";
 
@@ -22,6 +21,7 @@ impl Session {
             return Err(error);
         }
         self.just_bound = None;
+        self.executor.leases.changing_settings.clear();
         let scope = self.executor.scope();
         self.fail().await;
         let mut error = error.into_diagnostic();
@@ -39,14 +39,7 @@ impl Session {
 
     /// The session's own connection may be in a failed transaction.
     async fn look_up_schema(&mut self, schema: NamespaceId) -> Option<String> {
-        let executor = &mut self.executor;
         let call = Call::new(Origin::Planning, SCHEMA_NAME).bind(schema).staying_prepared();
-        let member =
-            Member::new(executor.open_lease(GroupId::HOME, Holding::Apart).ok()?, GroupId::HOME, Origin::Planning);
-        let task = Task { statements: call.into_work(GroupId::HOME).statements, release: true, ..Task::default() };
-        executor.send_task(&member, Box::new(task));
-        let replies = executor.collect(Flight::uninterruptible(vec![member])).await;
-        executor.quiesce().await;
-        replies.ok()?.pop()?.rows.pop()?.pop()?
+        self.executor.call_aside(Holding::Apart, GroupId::HOME, call).await.ok()?.rows.pop()?.pop()?
     }
 }

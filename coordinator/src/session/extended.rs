@@ -8,7 +8,7 @@ use super::prepare::{Body, Prepared, failed_transaction};
 use crate::executor::Formats;
 use crate::wire::{protocol_violation, take_text, truncated};
 use bytes::{Buf, BufMut, Bytes};
-use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::error::{SqlError, SqlResult, SqlState, field};
 use howdah_common::frame::{self, backend, frontend};
 use howdah_planner::plan::Parameter;
 
@@ -33,6 +33,11 @@ pub fn take_values(body: &mut Bytes) -> SqlResult<Vec<Option<Bytes>>> {
         Ok(length) if length > body.len() => Err(truncated(())),
         length => Ok(length.ok().map(|length| body.split_to(length))),
     })
+}
+
+/// Drivers prepare the statement again, unless it has been bound.
+fn has_changed_type(error: &SqlError) -> bool {
+    matches!(error, SqlError::Postgres(error) if error.get(field::ROUTINE) == Some("RevalidateCachedQuery"))
 }
 
 pub fn no_portal(name: &str) -> SqlError {
@@ -165,12 +170,14 @@ impl Session {
         };
         self.announce(&portal.prepared.text);
         // A statement that Sync follows needs no transaction around it, which saves a round trip.
-        let is_last = self.executor.client.peek(true).await? == frontend::SYNC;
+        let is_last = self.executor.client.peek(just_bound.is_none()).await? == frontend::SYNC;
         let manner = Manner { limit, is_last, ..Manner::default() };
         let completion = self.advance(&name, &mut portal, manner).await.inspect_err(|error| {
             // PostgreSQL would have met it while it bound the portal.
             let is_query = matches!(portal.prepared.body, Body::Query(_));
-            if let Some(bound) = just_bound.filter(|_| is_query && error.came_before_execution()) {
+            if let Some(bound) =
+                just_bound.filter(|_| is_query && (error.came_before_execution() || has_changed_type(error)))
+            {
                 self.executor.client.retract(bound.position);
             }
         })?;

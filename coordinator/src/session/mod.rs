@@ -14,11 +14,13 @@ mod explain;
 mod extended;
 mod fast_path;
 mod indexed;
+mod listening;
 mod listing;
 mod named;
 mod portals;
 mod prepare;
 mod query;
+mod read_back;
 mod settings;
 mod shared_names;
 mod simple;
@@ -27,8 +29,7 @@ pub use crate::wire::Stream;
 pub use cache::PlanCache;
 
 use crate::Coordinator;
-use crate::executor::{Executor, Holding, REPORTED, Settings};
-use crate::link::LeaseId;
+use crate::executor::{Executor, REPORTED, Settings};
 use crate::registry::State;
 use crate::transaction::Block;
 use crate::wire::{Client, Message, protocol_violation};
@@ -36,9 +37,7 @@ use bytes::BufMut;
 use dispatch::Portal;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame::{self, backend, frontend};
-use howdah_common::ids::GroupId;
 use howdah_planner::plan::Parameter;
-use howdah_proto::tasks::Task;
 use rustc_hash::FxHashMap;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -68,9 +67,8 @@ struct Session {
     patience: Option<Duration>,
     /// The literals of the statement that is being planned, which have become its parameters.
     examples: Vec<Parameter>,
-    is_listening: bool,
-    /// Holds the home connection between statements, so that its notifications arrive.
-    listener: Option<LeaseId>,
+    listening: listening::Listening,
+    read_back: read_back::ReadBack,
 }
 
 /// Runs a session for a client that has just been authenticated.
@@ -89,8 +87,8 @@ pub async fn serve(coordinator: Arc<Coordinator>, stream: Box<dyn Stream>, login
         just_bound: None,
         patience: None,
         examples: Vec::new(),
-        is_listening: false,
-        listener: None,
+        listening: Default::default(),
+        read_back: Default::default(),
     };
     if let Err(error) = session.run().await {
         let client = &mut session.executor.client;
@@ -163,14 +161,15 @@ impl Session {
                 _ = leases.receive() => {}
                 // A Bind's answer may yet have to be taken back.
                 message = client.read(self.just_bound.is_none()) => {
-                    if self.listener.is_some() {
+                    if self.listening.is_waiting() {
                         Box::pin(self.stop_listening()).await;
                     }
                     return message;
                 }
             }
-            if self.listener.is_some() {
+            if self.listening.is_waiting() {
                 client.unsent.put(leases.unsolicited.split());
+                Box::pin(self.check_listeners()).await?;
             }
         }
     }
@@ -187,7 +186,7 @@ impl Session {
 
     async fn send_ready(&mut self) -> SqlResult<()> {
         self.report_settings();
-        if self.is_listening && !self.executor.transaction.is_open() {
+        if self.listening.is_wanted() && !self.executor.transaction.is_open() {
             Box::pin(self.start_listening()).await?;
         }
         let Executor { client, leases, transaction, settings, .. } = &mut self.executor;
@@ -199,7 +198,7 @@ impl Session {
             (true, true) => (b'E', State::Failed),
         };
         leases.handle.activity.lock().state = state;
-        if !leases.unsolicited.is_empty() {
+        if !leases.unsolicited.is_empty() && !transaction.is_open() {
             client.unsent.put(leases.unsolicited.split());
         }
         frame::write(&mut client.unsent, backend::READY, |body| body.put_u8(status));
@@ -234,19 +233,5 @@ impl Session {
             Block::Explicit => {}
         }
         Ok(())
-    }
-
-    /// A session that cannot listen would silently miss notifications, so an error here ends it.
-    async fn start_listening(&mut self) -> SqlResult<()> {
-        let lease = self.executor.open_lease(GroupId::HOME, Holding::Passing)?;
-        self.listener = Some(lease);
-        self.executor.run_on(lease, GroupId::HOME, Task::default()).await
-    }
-
-    async fn stop_listening(&mut self) {
-        if let Some(lease) = self.listener.take() {
-            let released = self.executor.run_on(lease, GroupId::HOME, Task { release: true, ..Task::default() }).await;
-            self.executor.client.is_broken |= released.is_err();
-        }
     }
 }

@@ -3,32 +3,29 @@
 use super::Session;
 use super::control::constant;
 use super::dispatch::{Manner, Portal};
-use crate::executor::{Call, Formats, OBSERVED, Origin, REPORTED, Settings, Work, statement};
+use crate::executor::{Formats, OBSERVED, Origin, REPORTED, Settings, Work, statement};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{DatabaseId, GroupId};
 use howdah_common::quote;
 use howdah_planner::Statement;
-use howdah_planner::plan::{Parameter, SettingChanges};
 use howdah_proto::tasks::Residue;
 use pg_query::protobuf::{DiscardMode, DiscardStmt, VariableSetKind, VariableSetStmt};
 use std::sync::Arc;
 
-const IDENTITY: [&str; 2] = ["session_authorization", "role"];
-const TRANSACTION_MODES: [&str; 3] = ["transaction_isolation", "transaction_read_only", "transaction_deferrable"];
+pub const IDENTITY: [&str; 2] = ["session_authorization", "role"];
+pub const TRANSACTION_MODES: [&str; 3] = ["transaction_isolation", "transaction_read_only", "transaction_deferrable"];
 /// What `SET SESSION CHARACTERISTICS` sets.
 const DEFAULT_MODES: [&str; 3] =
     ["default_transaction_isolation", "default_transaction_read_only", "default_transaction_deferrable"];
 const ASSIGN: &str = "SELECT pg_catalog.set_config($1, $2, $3)";
-const READ: &str = "SELECT * FROM howdah.read_settings($1, $2)";
-const NAMES_IN_CODE: &str = "SELECT * FROM howdah.setting_names_in_code($1)";
 const DATABASE_ID: &str =
     "SELECT oid FROM pg_catalog.pg_database WHERE datname OPERATOR(pg_catalog.=) pg_catalog.current_database()";
 
-fn watched() -> impl Iterator<Item = &'static str> {
+pub fn watched() -> impl Iterator<Item = &'static str> {
     REPORTED.into_iter().chain(OBSERVED)
 }
 
-fn is_custom(name: &str) -> bool {
+pub fn is_custom(name: &str) -> bool {
     name.contains('.')
 }
 
@@ -97,6 +94,7 @@ impl Session {
         self.note_setting_change(set.is_local, !set.is_local);
         for (name, value) in names.iter().rev().zip(values.iter().rev()) {
             settings.assign(name, assigns.then_some(value));
+            self.read_back.setters.remove(*name);
         }
         if set.is_local && !self.executor.transaction.is_open() {
             settings = self.executor.settings.remembering(&settings);
@@ -131,7 +129,8 @@ impl Session {
             self.executor.give_up_connections();
             self.statements.retain(|name, _| name.is_empty());
             self.cursors.clear();
-            self.is_listening = false;
+            self.listening.may_have_changed = self.listening.is_wanted();
+            self.read_back = Default::default();
             self.executor.settings = Arc::new(self.defaults.remembering(&self.executor.settings));
             let (settings, _) = self.show(Vec::new(), watched().collect(), Origin::Planning).await?;
             self.adopt(settings)?;
@@ -161,76 +160,7 @@ impl Session {
         Ok((settings, values))
     }
 
-    pub(super) async fn read_settings_after_query(
-        &mut self,
-        changes: &SettingChanges,
-        parameters: &[Parameter],
-    ) -> SqlResult<()> {
-        let bound = changes.parameters.iter().filter_map(|&index| parameters.get(index)?.value.as_deref());
-        let names: Vec<_> =
-            changes.names.iter().cloned().chain(bound.map(|name| String::from_utf8_lossy(name).into())).collect();
-        let reads_all = changes.computed || !names.iter().all(|name| is_custom(name));
-        self.note_setting_change(true, true);
-        self.read_settings(names, reads_all).await
-    }
-
-    /// After `DO` or `CALL`. PostgreSQL lists no custom settings, so their names are sought in the code.
-    pub(super) async fn read_settings_after_code(&mut self, code: &str) -> SqlResult<()> {
-        self.note_setting_change(true, true);
-        let reply = self.executor.call(GroupId::HOME, Call::new(Origin::Planning, NAMES_IN_CODE).bind(code)).await?;
-        self.read_settings(reply.rows.into_iter().flatten().flatten().collect(), true).await
-    }
-
-    /// After a commit. If the home group cannot say which changes last, the session cannot go on.
-    pub(super) async fn drop_local_settings(&mut self) {
-        let executor = &mut self.executor;
-        let (start, end) = (executor.transaction.settings_at_start.clone(), executor.settings.clone());
-        let has_lasting = executor.transaction.setting_changes.lasting;
-        if has_lasting {
-            // The worker believes that the connection has these, and so leaves it as it is.
-            executor.settings = start.clone();
-            executor.begin_statement();
-            executor.begin_regardless();
-            let built_in = |settings: &Settings| -> Vec<_> {
-                settings
-                    .assigned()
-                    .filter(|(name, _)| !is_custom(name))
-                    .map(|(name, value)| (name.to_owned(), value.to_owned()))
-                    .collect()
-            };
-            let names = end.assigned().map(|(name, _)| name.into()).collect();
-            if self.read_settings(names, built_in(&start) != built_in(&end)).await.is_err() {
-                self.executor.client.is_broken = true;
-            }
-        } else {
-            executor.settings = Arc::new(start.remembering(&end));
-        }
-    }
-
-    /// Reads these custom settings and the ones already known, and with `reads_all` every built-in one as well.
-    async fn read_settings(&mut self, mut names: Vec<String>, reads_all: bool) -> SqlResult<()> {
-        let mut settings = Settings::clone(&self.executor.settings);
-        names.extend(settings.assigned().map(|(name, _)| name.to_owned()));
-        if reads_all {
-            names.iter().filter(|name| !is_custom(name)).for_each(|name| settings.assign(name, None));
-        }
-        let custom = names.iter().map(String::as_str).filter(|name| is_custom(name));
-        let names = quote::array(custom.chain(watched().filter(|_| reads_all).map(|name| name as &str)).map(Some));
-        let reply =
-            self.executor.call(GroupId::HOME, Call::new(Origin::Planning, READ).bind(names).bind(reads_all)).await?;
-        for row in &reply.rows {
-            let [Some(name), Some(value), Some(is_assigned)] = &row[..] else { continue };
-            if is_assigned == "t" && !TRANSACTION_MODES.contains(&name.as_str()) {
-                settings.assign(name, Some(value));
-            }
-            if let Some(name) = watched().find(|watched| watched == name) {
-                settings.observe(name, value);
-            }
-        }
-        self.adopt(settings)
-    }
-
-    fn note_setting_change(&mut self, local: bool, lasting: bool) {
+    pub(super) fn note_setting_change(&mut self, local: bool, lasting: bool) {
         let transaction = &mut self.executor.transaction;
         if transaction.is_open() {
             transaction.setting_changes.local |= local;
@@ -238,7 +168,7 @@ impl Session {
         }
     }
 
-    fn adopt(&mut self, mut settings: Settings) -> SqlResult<()> {
+    pub(super) fn adopt(&mut self, mut settings: Settings) -> SqlResult<()> {
         if let Err(error) = check_supported(&settings) {
             // Outside a transaction the change has stuck to the connection.
             if !self.executor.transaction.is_open() {

@@ -29,6 +29,8 @@ pub struct Connection {
     pub status: u8,
     pub statements: PreparedStatements,
     pub settings: AppliedSettings,
+    /// What its session drew from sequences on connections that were taken from it.
+    pub earlier_draws: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +58,7 @@ impl Connection {
             status: IDLE,
             statements: PreparedStatements::default(),
             settings: AppliedSettings::default(),
+            earlier_draws: None,
         };
         let (database, role) = split_login(login);
         let fixed = [("client_encoding", "UTF8"), ("synchronous_commit", "on")];

@@ -4,12 +4,16 @@
 //! function) is parked for that session alone. Nobody else gets it: it is closed, unless all that it
 //! holds is known and can be discarded.
 
+mod eviction;
+
+pub use eviction::explain_missing_draw;
+
 use super::admin::{self, Admin, PrepareError};
 use super::connection::{Connection, ConnectionError, split_login};
 use bytes::Bytes;
+use eviction::Fate;
 use hashlink::LinkedHashMap;
 use howdah_common::error::{Diagnostic, SqlError, SqlState};
-use howdah_common::frame::{self, backend};
 use howdah_proto::tasks::{Opening, Residue, Transaction};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -18,7 +22,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 /// How long a task waits for a connection.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -26,12 +30,6 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const SPARE: usize = 8;
 /// How many of the most recent idle connections are searched for one that already has the right settings.
 const SEARCHED: usize = 8;
-/// True if the session would miss its connection.
-const HOLDS_STATE: &str = "SELECT pg_catalog.pg_my_temp_schema() OPERATOR(pg_catalog.<>) 0 \
-    OR EXISTS (SELECT FROM pg_catalog.pg_listening_channels()) \
-    OR EXISTS (SELECT FROM pg_catalog.pg_cursor() WHERE is_holdable) \
-    OR EXISTS (SELECT FROM pg_catalog.pg_locks WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid() \
-        AND locktype OPERATOR(pg_catalog.=) 'advisory')";
 
 pub struct Pool {
     socket_path: PathBuf,
@@ -49,6 +47,8 @@ struct Waiting {
     idle: HashMap<Bytes, Vec<Pooled>>,
     /// By session, oldest first.
     parked: LinkedHashMap<u64, Pooled>,
+    /// By session, for those whose parked connection was wanted by others.
+    fates: FxHashMap<u64, (Tenant, Fate)>,
 }
 
 /// A connection and its place in the pool. Dropping it closes it.
@@ -59,7 +59,7 @@ struct Slot {
     /// The session that may have left something on it, and the stream which that session uses.
     tenant: Option<Tenant>,
     residue: Residue,
-    /// It was found to hold something that cannot be taken from its session.
+    /// It holds something that cannot be taken from its session.
     pinned: bool,
     schema_version: u64,
     owners: Arc<Mutex<FxHashMap<i32, Owner>>>,
@@ -87,8 +87,8 @@ pub enum AcquireError {
 enum Found {
     Ready(Pooled),
     Room(OwnedSemaphorePermit),
-    /// Another session's, to be closed if that session will not miss it.
-    Parked(Pooled),
+    /// The session's own or another's is being considered for eviction, until this closes.
+    Examined(watch::Receiver<()>),
     /// The session's own has ended.
     Lost,
     Nothing,
@@ -120,7 +120,7 @@ impl Pool {
     }
 
     pub async fn acquire(
-        &self,
+        self: &Arc<Self>,
         opening: &Opening,
         settings: &[u8],
         schema_version: u64,
@@ -140,7 +140,7 @@ impl Pool {
         Ok(pooled)
     }
 
-    fn find(&self, opening: &Opening, settings: &[u8]) -> Found {
+    fn find(self: &Arc<Self>, opening: &Opening, settings: &[u8]) -> Found {
         let mut waiting = self.waiting.lock();
         if let Some(mut own) = waiting.parked.remove(&opening.session) {
             own.0.pinned = false;
@@ -149,6 +149,11 @@ impl Pool {
             } else if opening.needs_parked {
                 return Found::Lost;
             }
+        }
+        match waiting.fates.get(&opening.session) {
+            Some((_, Fate::Examined(examination))) => return Found::Examined(examination.clone()),
+            Some((_, Fate::Lost)) if opening.needs_parked => return Found::Lost,
+            _ => {}
         }
         if let Some(idle) = waiting.idle.get_mut(&opening.login) {
             loop {
@@ -173,12 +178,11 @@ impl Pool {
         if let Ok(permit) = self.slots.clone().try_acquire_owned() {
             return Found::Room(permit);
         }
-        let loose = waiting.parked.iter().find(|(_, pooled)| !pooled.0.pinned).map(|(&session, _)| session);
-        loose.and_then(|session| waiting.parked.remove(&session)).map_or(Found::Nothing, Found::Parked)
+        self.start_eviction(&mut waiting).map_or(Found::Nothing, Found::Examined)
     }
 
     async fn obtain(
-        &self,
+        self: &Arc<Self>,
         mut found: Found,
         opening: &Opening,
         settings: &[u8],
@@ -188,7 +192,7 @@ impl Pool {
             match found {
                 Found::Ready(pooled) => return Ok(pooled),
                 Found::Room(permit) => return self.open(opening, permit, schema_version).await,
-                Found::Parked(pooled) => self.close_unless_missed(pooled).await,
+                Found::Examined(mut examination) => drop(examination.changed().await),
                 Found::Lost => return Err(AcquireError::Refused(SqlError::session_lost().into_diagnostic())),
                 Found::Nothing => tokio::select! {
                     () = self.returned.notified() => {}
@@ -233,15 +237,6 @@ impl Pool {
         })))
     }
 
-    async fn close_unless_missed(&self, mut pooled: Pooled) {
-        let Ok(output) = pooled.run_sql(HOLDS_STATE).await else { return };
-        let row = frame::frames(&output).find(|message| message.tag() == backend::DATA_ROW);
-        if !row.is_some_and(|row| frame::row_values(row.body()).eq([Some(&b"f"[..])])) {
-            pooled.0.pinned = true;
-            self.release(pooled);
-        }
-    }
-
     /// Takes back a connection that is in no transaction.
     pub fn release(&self, mut pooled: Pooled) {
         pooled.shrink();
@@ -257,19 +252,18 @@ impl Pool {
     }
 
     pub fn end_session(self: &Arc<Self>, session: u64) {
-        let parked = self.waiting.lock().parked.remove(&session);
-        let Some(mut pooled) = parked.filter(|pooled| pooled.0.residue == Residue::Draws) else { return };
-        let pool = self.clone();
-        tokio::spawn(async move {
-            if pooled.run_sql("DISCARD SEQUENCES").await.is_ok() {
-                (pooled.0.tenant, pooled.0.residue) = (None, Residue::None);
-                pool.release(pooled);
-            }
-        });
+        let mut waiting = self.waiting.lock();
+        waiting.fates.remove(&session);
+        if let Some(pooled) = waiting.parked.remove(&session) {
+            let pool = self.clone();
+            tokio::spawn(async move { pool.recycle(pooled).await });
+        }
     }
 
     pub fn end_stream(&self, stream: u64) {
-        self.waiting.lock().parked.retain(|_, pooled| pooled.0.tenant.is_some_and(|tenant| tenant.stream != stream));
+        let mut waiting = self.waiting.lock();
+        waiting.parked.retain(|_, pooled| pooled.0.tenant.is_some_and(|tenant| tenant.stream != stream));
+        waiting.fates.retain(|_, (tenant, _)| tenant.stream != stream);
     }
 
     pub fn disconnect(&self, database: &str) {
@@ -279,8 +273,9 @@ impl Pool {
 }
 
 impl Pooled {
-    pub fn reserve_for(&mut self, tenant: Tenant, residue: Residue) {
-        (self.0.tenant, self.0.residue) = (Some(tenant), self.0.residue.max(residue));
+    /// For a task that reads back the settings which the one before it changed.
+    pub fn unpin(&mut self) {
+        self.0.pinned = false;
     }
 
     pub fn is_reserved(&self) -> bool {

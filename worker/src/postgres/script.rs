@@ -286,6 +286,9 @@ impl Script {
         if error.get(field::ROUTINE) == Some("FetchPreparedStatement") {
             connection.statements.known.clear();
         }
+        if connection.earlier_draws.as_ref().is_some_and(|draws| !draws.is_empty()) {
+            error = super::pool::explain_missing_draw(error);
+        }
         if matches!(self.expected.front(), Some(Expected::Parsed(_) | Expected::Bound { .. })) {
             error = error.with(field::BEFORE_EXECUTION, "");
         }
@@ -309,6 +312,7 @@ impl Script {
             (Some(Expected::Bound { takes_snapshot }), backend::BIND_COMPLETE) => self.has_snapshot |= takes_snapshot,
             (Some(Expected::Executed { .. }), backend::COMMAND_COMPLETE) => match message.body() {
                 b"ROLLBACK\0" => connection.settings.note_rollback(),
+                b"DISCARD SEQUENCES\0" => connection.earlier_draws.iter_mut().for_each(String::clear),
                 b"DISCARD ALL\0" => {
                     connection.statements.known.clear();
                     connection.settings.note_reset();

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 /// They decide who may change the other settings, so they are lifted first and set last.
 const IDENTITY: [&str; 2] = ["session_authorization", "role"];
 /// A NULL value resets. What is already right is left alone, because setting it may need a privilege.
-const APPLY: &str = "SELECT pg_catalog.count(pg_catalog.set_config(name, value, false)) FROM ROWS FROM \
+const APPLY: &str = "SELECT pg_catalog.count(pg_catalog.set_config(name, value, $3)) FROM ROWS FROM \
     (pg_catalog.unnest($1::pg_catalog.text[]), pg_catalog.unnest($2::pg_catalog.text[])) AS setting (name, value) \
     WHERE coalesce(value OPERATOR(pg_catalog.<>) pg_catalog.current_setting(name, true), true)";
 
@@ -18,7 +18,8 @@ pub struct AppliedSettings {
     encoded: Vec<u8>,
     /// A rollback may have undone some of them.
     doubtful: bool,
-    changed_in_transaction: bool,
+    /// `encoded` and `doubtful` as they will be again when the transaction ends, if it has changed them.
+    before_transaction: Option<(Vec<u8>, bool)>,
     /// Every name that was ever set. PostgreSQL never forgets a custom one: it reads as '' rather than as missing.
     names: BTreeSet<String>,
 }
@@ -40,11 +41,13 @@ impl AppliedSettings {
     }
 
     pub fn note_rollback(&mut self) {
-        self.doubtful |= self.changed_in_transaction;
+        self.doubtful |= self.before_transaction.is_some();
     }
 
     pub fn note_transaction_end(&mut self) {
-        self.changed_in_transaction = false;
+        if let Some(before) = self.before_transaction.take() {
+            (self.encoded, self.doubtful) = before;
+        }
     }
 
     pub fn note_reset(&mut self) {
@@ -68,20 +71,22 @@ impl AppliedSettings {
     }
 }
 
+/// Within a transaction the changes are local, so that what outlasts it is only what the session itself has set.
 pub async fn apply(connection: &mut Connection, wanted: &[u8]) -> Result<(), ConnectionError> {
     let changes = connection.settings.changes(wanted);
     let names = quote::array(changes.iter().map(|&(name, _)| Some(name)));
     let values = quote::array(changes.iter().map(|&(_, value)| value));
-    let mut script = Script::default();
-    script.push_sql(connection, APPLY, &[&names, &values]);
+    let (mut script, is_local) = (Script::default(), !connection.is_idle());
+    script.push_sql(connection, APPLY, &[&names, &values, &is_local.to_string()]);
     let outcome = connection.run(script).await;
-    let in_transaction = !connection.is_idle();
     let settings = &mut connection.settings;
+    if is_local && settings.before_transaction.is_none() {
+        settings.before_transaction = Some((settings.encoded.clone(), settings.doubtful));
+    }
     // An error undoes the assignments, but a custom name may already have come to exist.
     let names = decode(wanted).map(|(name, _)| name).filter(|name| outcome.is_ok() || name.contains('.'));
     settings.names.extend(names.map(str::to_owned));
     settings.doubtful = outcome.is_err();
-    settings.changed_in_transaction = in_transaction;
     wanted.clone_into(&mut settings.encoded);
     outcome.map(drop)
 }

@@ -129,11 +129,16 @@ impl Lease<'_> {
     async fn run_statements(&mut self, task: &Task, script: &mut Script) -> Result<(), ConnectionError> {
         let Some(connection) = &mut self.connection else { return Ok(()) };
         if task.residue() != Residue::None {
-            connection
-                .reserve_for(Tenant { session: self.opening.session, stream: self.port.stream_id() }, task.residue());
+            let tenant = Tenant { session: self.opening.session, stream: self.port.stream_id() };
+            self.worker.pool.reserve(connection, tenant, task.residue());
+        } else if task.settings.is_some() {
+            connection.unpin();
         }
         if let Some(wanted) = task.settings.as_deref().filter(|wanted| !connection.settings.are(wanted)) {
             Box::pin(settings::apply(connection, wanted)).await?;
+        }
+        if connection.earlier_draws.is_some() {
+            Box::pin(connection.offer_draws(task)).await?;
         }
         script.close_unkept(connection);
         if task.cut() == Cut::None {

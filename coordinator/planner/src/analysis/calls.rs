@@ -192,8 +192,10 @@ pub fn traits(node: &NodeEnum, facts: &Facts) -> Traits {
     match node {
         NodeEnum::TypeCast(cast) => {
             let name = cast.type_name.as_ref().map(type_name);
-            own.needs_home = name.as_ref().is_some_and(|name| HOME_TYPES.contains(&&*name.name));
-            own.prefers_home = name.and_then(|name| facts.types.get(&name)).is_some_and(|found| found.opaque);
+            let found = name.as_ref().and_then(|name| facts.types.get(name));
+            own.needs_home =
+                name.is_some_and(|name| HOME_TYPES.contains(&&*name.name)) || found.is_some_and(|it| it.temporary);
+            own.prefers_home = found.is_some_and(|found| found.opaque);
         }
         // A call that no function has is a cast.
         NodeEnum::FuncCall(call) => own.needs_home = HOME_TYPES.contains(&&*function_name(call).name),

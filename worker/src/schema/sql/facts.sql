@@ -46,6 +46,8 @@ BEGIN
             FROM regexp_matches(source, $re$(?:^|[;'$]|\m(?:begin|then|else|loop)|--[^\n]*\n|\*/)\s*(?:re)?set\s+$re$
                                         || '(?:local\s+|session\s+)?([\w.]+)?', 'gi') hit);
     END IF;
+    -- The coordinator finds new channels when it reads the settings back.
+    settings := settings || CASE WHEN source ~* '\m(un)?listen\M' THEN ARRAY[NULL] END;
     RETURN json_build_object(
         'opaque', coalesce(opaque <> '{}', false) OR settings <> '{}' OR source ~ 'advisory|pg_notify|\mlo_|setval',
         'uses_sequences', source ~* '(next|curr|set|last)val',
@@ -257,7 +259,7 @@ BEGIN
                                AND p.prorettype <> ALL (p.proargtypes),
         'extension', CASE WHEN p.oid >= 16384 THEN howdah.extension_of('pg_proc', p.oid) END,
         'self_contained', interpreted = '{}', 'shadows', shadows,
-        'needs_home', CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
+        'needs_home', p.pronamespace = pg_my_temp_schema() OR CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
             '(next|curr|set|last)val|\mpg_(?!catalog|sleep|typeof)|\m(to_)?reg(class|type|proc|role|namespace)|information_schema|set_config|\mlo_|\mnotify\M'
             END,
         'code', howdah.code_facts(parts, NULL));
@@ -302,7 +304,7 @@ BEGIN
         'types', ARRAY(
             SELECT json_build_array(wanted, (
                 SELECT json_build_object(
-                    'id', t.oid::int8, 'fields', howdah.field_names(t.oid),
+                    'id', t.oid::int8, 'fields', howdah.field_names(t.oid), 'temporary', t.typnamespace = pg_my_temp_schema(),
                     'opaque', howdah.code_facts(howdah.called_by_types(ARRAY[t.oid]), NULL) -> 'opaque')
                 FROM pg_type t WHERE typname = (wanted ->> 'name')::name AND typnamespace = ANY (schemas)
                 ORDER BY array_position(schemas, typnamespace) LIMIT 1))
