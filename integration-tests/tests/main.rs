@@ -18,6 +18,7 @@ mod global_index;
 mod joins;
 mod layouts;
 mod locks;
+mod logic;
 mod login;
 mod merge;
 mod plans;

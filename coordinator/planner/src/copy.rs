@@ -5,7 +5,8 @@ use crate::facts::{Name, Relation, RelationKind, Request};
 use crate::locality::positions;
 use crate::ordinal::Locator;
 use crate::plan::Appended;
-use crate::{Context, PlanError, Statement, identifier, refuse, syntax::tree};
+use crate::rewrite::clock;
+use crate::{CodeEffects, Context, PlanError, Statement, identifier, refuse, syntax::tree};
 use howdah_common::catalog::Distribution;
 use howdah_common::error::{SqlError, SqlState};
 use howdah_common::ids::{ColocationId, NamespaceId, TableId};
@@ -17,7 +18,7 @@ pub enum CopyPlan {
     /// The home group runs the statement unchanged.
     Home,
     /// Into a reference table. The home group runs the statement unchanged.
-    Reference { table: TableId },
+    Reference { table: TableId, code: CodeEffects },
     /// Out of a distributed table, whose rows this `SELECT` gives.
     Out { query: String },
     /// Into a distributed table.
@@ -44,6 +45,7 @@ pub struct CopyIn {
     /// Loading it may run code that the planner cannot see.
     pub opaque: bool,
     pub has_global_index: bool,
+    pub code: CodeEffects,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -79,7 +81,11 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
         return request.check().map(|()| CopyPlan::Home);
     };
     let (colocation, key) = match context.database.tables.get(&table.id) {
-        Some(Distribution::Reference) if copy.is_from => return Ok(CopyPlan::Reference { table: table.id }),
+        Some(Distribution::Reference) if copy.is_from => {
+            let reads_clock = table.write_code.reads_clock;
+            let code = CodeEffects { reads_clock, needs_home_clock: reads_clock, ..CodeEffects::default() };
+            return Ok(CopyPlan::Reference { table: table.id, code });
+        }
         Some(Distribution::Reference) | None => return Ok(CopyPlan::Home),
         // PostgreSQL refuses it.
         Some(_) if !copy.is_from && table.kind == RelationKind::Partitioned => return Ok(CopyPlan::Home),
@@ -92,11 +98,14 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
         let list: Vec<_> = columns.iter().map(|name| identifier(name)).collect();
         return Ok(CopyPlan::Out { query: format!("SELECT {} FROM ONLY {}", list.join(", "), table.qualified_name()) });
     }
-    let mut defaults = Vec::new();
+    let (mut defaults, mut reads_clock) = (Vec::new(), table.write_code.reads_clock || table.read_code.reads_clock);
     for column in table.columns.iter().filter(|column| !column.generated && !columns.contains(&column.name)) {
         let draws_on = Dependencies::of(column, context.facts, &mut request)?;
         if column.name == key.name || draws_on.clock || draws_on.home {
-            let sql = format!("CAST({} AS {})", defaults::text(column), column.plain_type);
+            let text = defaults::text(column);
+            let value = if draws_on.clock { clock::with_shared_time(text, context)? } else { text.to_owned() };
+            reads_clock |= draws_on.clock;
+            let sql = format!("CAST({value} AS {})", column.plain_type);
             defaults.push(CopyDefault { column: column.name.clone(), sql });
         }
     }
@@ -127,7 +136,9 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
         defaults,
         references_itself: table.references_itself,
         opaque: table.write_code.opaque,
-        has_global_index: table.indexing.as_ref().is_some_and(|indexing| indexing.covers_new_rows()),
+        code: CodeEffects { reads_clock, needs_home_clock: reads_clock, ..CodeEffects::default() },
+        has_global_index: table.write_code.changes_indexes
+            || table.indexing.as_ref().is_some_and(|indexing| indexing.covers_new_rows()),
     })))
 }
 

@@ -1,7 +1,7 @@
 //! What the home group knows of the names in a statement, as one role with one `search_path` resolves them.
 
 use howdah_common::error::{SqlError, SqlResult, SqlState};
-use howdah_common::ids::{NamespaceId, TableId};
+use howdah_common::ids::{ColocationId, NamespaceId, TableId};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -20,6 +20,10 @@ pub struct Facts {
     pub(crate) types: HashMap<Name, Type>,
     /// For a partitioned table, SQL for the id of the partition that holds a row. It names the row's columns.
     pub(crate) partitions: HashMap<TableId, String>,
+    /// Whether the database stores code that reads the clock of the group in which it runs.
+    pub(crate) has_clock_code: Option<bool>,
+    /// They serve code that any role may run, so nothing may rest on this one's privileges.
+    pub(crate) is_for_stored_code: bool,
 }
 
 /// A name as it was written. The schema is empty if none was given.
@@ -50,6 +54,7 @@ pub(crate) struct Request {
     pub operators: BTreeSet<Name>,
     pub types: BTreeSet<Name>,
     pub partitions: BTreeSet<TableId>,
+    pub has_clock_code: bool,
 }
 
 impl Request {
@@ -101,6 +106,8 @@ pub(crate) struct Relation {
     pub may_select: bool,
     /// Row-level security is on.
     pub has_policies: bool,
+    /// A policy that applies to the caller reads other tables in the row's shard.
+    pub has_local_policies: bool,
     /// What reading it runs: policies, or the calls in a view.
     pub read_code: Code,
     /// What writing it runs besides: triggers, checks, defaults and index expressions, and those of its cascades.
@@ -166,6 +173,35 @@ pub(crate) struct Code {
     pub uses_sequences: bool,
     /// The names that it passes to `set_config` or `SET`. None stands for a computed one.
     pub settings: Vec<Option<String>>,
+    /// It reads `now()` or one of its kin.
+    pub reads_clock: bool,
+    pub changes_roles: Option<RoleChanges>,
+    /// It is a declared function that writes a table with a global index.
+    pub changes_indexes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RoleChanges {
+    /// It runs text that it is given.
+    Possible,
+    /// Its source has such a command.
+    Likely,
+    /// It also commits, so no transaction can hold the change until the other groups have made it.
+    Committed,
+}
+
+/// What the coordinator must do for the code that a statement runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CodeEffects {
+    /// It reads the clock, so each group must be told the transaction's time.
+    pub reads_clock: bool,
+    /// Some code in the database does, so that time must be the home group's.
+    pub needs_home_clock: bool,
+    /// It may change roles at home, which the other groups must then repeat.
+    pub changes_roles: Option<RoleChanges>,
+    /// It may change a global index, in a declared function or through a view's copies.
+    pub changes_indexes: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -185,6 +221,39 @@ pub(crate) struct View {
     pub barrier: bool,
     /// It reads itself, through other views.
     pub is_recursive: bool,
+    pub copy: Option<ViewCopy>,
+}
+
+/// Each shard of a co-location has a copy of the view, and their rows together are the view's.
+#[derive(Debug, Deserialize)]
+pub(crate) struct ViewCopy {
+    pub colocation: ColocationId,
+    /// The position of the column that is a shard key.
+    pub key: Option<usize>,
+    /// No rule or statement trigger would act once for each copy.
+    pub is_writable: bool,
+}
+
+/// Each shard of a co-location has a copy of a declared function.
+#[derive(Debug, Deserialize)]
+pub(crate) struct Delegation {
+    pub colocation: ColocationId,
+    /// Names the copies' schemas.
+    pub namespace: NamespaceId,
+    pub schema: String,
+    /// In SQL, with commas between them.
+    pub argument_types: String,
+    /// That whose value chooses the shard.
+    pub argument: Option<Argument>,
+    /// The key of one of the co-location's tables.
+    pub key: Option<Column>,
+    pub changes_indexes: bool,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct Argument {
+    pub position: usize,
+    pub name: String,
 }
 
 #[derive(Debug, Deserialize)]
@@ -266,6 +335,7 @@ pub(crate) struct Function {
     pub needs_home: bool,
     /// It is an operator that could be chosen over a built-in one for built-in operands.
     pub shadows: bool,
+    pub delegation: Option<Delegation>,
     pub code: Code,
 }
 
@@ -286,30 +356,34 @@ struct Reply {
     operators: Vec<(Name, Arc<[Function]>)>,
     types: Vec<(Name, Option<Type>)>,
     partitions: Vec<(TableId, String)>,
+    has_clock_code: Option<bool>,
 }
 
 impl Facts {
+    pub fn for_stored_code() -> Facts {
+        Facts { is_for_stored_code: true, ..Facts::default() }
+    }
+
     /// Adds a reply to [`FACTS_SQL`]. A relation or type that does not exist is an error and is not remembered.
     pub fn absorb(&mut self, reply: &str) -> SqlResult<()> {
+        self.absorb_found(reply)?.map_or(Ok(()), Err)
+    }
+
+    /// The same, but it returns the error for the first name that does not exist.
+    pub fn absorb_found(&mut self, reply: &str) -> SqlResult<Option<SqlError>> {
         let reply: Reply = serde_json::from_str(reply).map_err(|error| {
             SqlError::raised(SqlState::INTERNAL_ERROR, format!("the home group's facts are unreadable: {error}"))
         })?;
-        let missing = |state, what, Name { schema, name }: &Name| {
-            let dot = if schema.is_empty() { "" } else { "." };
-            SqlError::raised(SqlState(state), format!("{what} \"{schema}{dot}{name}\" does not exist"))
-        };
+        self.has_clock_code = reply.has_clock_code.or(self.has_clock_code);
         self.functions.extend(reply.functions);
         self.operators.extend(reply.operators);
         self.partitions.extend(reply.partitions);
-        for (name, relation) in reply.relations {
-            let relation = relation.ok_or_else(|| missing("42P01", "relation", &name))?;
-            self.relations.insert(name, relation);
-        }
-        for (name, found) in reply.types {
-            let found = found.ok_or_else(|| missing("42704", "type", &name))?;
-            self.types.insert(name, found);
-        }
-        Ok(())
+        let relation = keep_found(&mut self.relations, reply.relations).map(|name| ("42P01", "relation", name));
+        let type_name = keep_found(&mut self.types, reply.types).map(|name| ("42704", "type", name));
+        Ok(relation.or(type_name).map(|(state, what, Name { schema, name })| {
+            let dot = if schema.is_empty() { "" } else { "." };
+            SqlError::raised(SqlState(state), format!("{what} \"{schema}{dot}{name}\" does not exist"))
+        }))
     }
 
     /// Known only if some relation here is in that schema.
@@ -320,6 +394,19 @@ impl Facts {
     /// Whether some name resolved to a temporary relation, so that no other session may use these facts.
     pub fn names_temporary_relation(&self) -> bool {
         self.relations.values().any(|relation| relation.temporary)
+    }
+}
+
+/// Returns the first name for which nothing was found.
+fn keep_found<T>(known: &mut HashMap<Name, T>, answers: Vec<(Name, Option<T>)>) -> Option<Name> {
+    let missing = answers.iter().find(|(_, found)| found.is_none()).map(|(name, _)| name.clone());
+    known.extend(answers.into_iter().filter_map(|(name, found)| Some((name, found?))));
+    missing
+}
+
+impl Function {
+    pub fn takes(&self, arguments: usize) -> bool {
+        self.min_arguments <= arguments && self.max_arguments.is_none_or(|most| arguments <= most)
     }
 }
 
@@ -334,6 +421,11 @@ impl Column {
 }
 
 impl View {
+    /// Whether its definition can stand in its place.
+    pub fn is_expandable(&self, is_locked: bool) -> bool {
+        self.may_select && self.same_rights && (!is_locked || self.allows("UPDATE"))
+    }
+
     pub fn allows(&self, privilege: &str) -> bool {
         self.may_select
             && self.same_rights

@@ -21,11 +21,16 @@ pub(crate) mod oid {
     pub const NUMERIC: u32 = 1700;
     pub const UUID: u32 = 2950;
 
+    const KEYS: [u32; 10] = [INT2, INT4, INT8, TEXT, VARCHAR, BPCHAR, DATE, TIMESTAMP, TIMESTAMPTZ, UUID];
+    const KEY_ARRAYS: [u32; 10] = [1005, 1007, 1016, 1009, 1015, 1014, 1182, 1115, 1185, 2951];
+
     /// The element type of an array of keys.
     pub fn element_of(array: u32) -> Option<u32> {
-        let arrays = [1005, 1007, 1016, 1009, 1015, 1014, 1182, 1115, 1185, 2951];
-        let elements = [INT2, INT4, INT8, TEXT, VARCHAR, BPCHAR, DATE, TIMESTAMP, TIMESTAMPTZ, UUID];
-        arrays.iter().position(|&known| known == array).map(|index| elements[index])
+        KEY_ARRAYS.iter().position(|&known| known == array).map(|index| KEYS[index])
+    }
+
+    pub fn array_of(key: u32) -> Option<u32> {
+        KEYS.iter().position(|&known| known == key).map(|index| KEY_ARRAYS[index])
     }
 }
 

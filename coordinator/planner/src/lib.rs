@@ -14,10 +14,12 @@ pub mod hash;
 mod hiding;
 pub mod indexed;
 pub mod lift;
+pub mod local;
 mod locality;
 pub mod ordinal;
 pub mod plan;
 mod provisions;
+mod procedures;
 mod rewrite;
 mod rungs;
 pub mod skipping;
@@ -25,9 +27,11 @@ mod syntax;
 
 pub use consulted::{Consulted, Consulting};
 pub use copy::{CopyDefault, CopyIn, CopyKey, CopyPlan, plan_copy};
-pub use facts::{FACTS_SQL, Facts};
+pub use facts::{CodeEffects, FACTS_SQL, Facts};
 pub use lift::{Lifting, Shape};
 pub use provisions::Provision;
+pub use procedures::plan_call;
+pub use rewrite::clock::block_reads_clock;
 pub use syntax::statement::{ParseError, Statement, parse};
 
 use facts::{Name, Relation, Request};
@@ -101,10 +105,16 @@ fn plan_text(statement: &Statement, context: &Context, is_derived: bool) -> Resu
         let query = analysis::analyse(&current, Context { parameter_types, ..*context })?;
         let Some(expanded) = expand::step(&query, &supplies, &mut types)? else {
             let (step, indexed) = rungs::global_index::plan(&query, &supplies, is_derived)?;
+            rewrite::code::check_visitors(&query, indexed.as_ref())?;
             let changes_indexes = rungs::global_index::changes_indexes(&query);
             let is_hidden = rewrite::hides_rows(&query) || query.effects.reads_metadata || query.effects.reads_activity;
-            let is_plain = query.sharded().next().is_none() && query.effects.reference_targets.is_empty() && !is_hidden;
-            let mut effects = plan::Effects { changes_indexes, ..query.effects };
+            let is_delegated = matches!(step, plan::Step::IfOneShard { .. });
+            let is_plain = query.sharded().next().is_none()
+                && !is_delegated
+                && query.effects.reference_targets.is_empty()
+                && !is_hidden;
+            let mut effects = plan::Effects { changes_indexes, ..query.effects.clone() };
+            rewrite::code::settle(&query, &supplies, &mut effects)?;
             effects.locks_rows |= supplies.has_stages();
             return Ok(Plan {
                 step,

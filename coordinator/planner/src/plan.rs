@@ -36,6 +36,7 @@ pub enum Command {
     Update,
     Delete,
     Merge,
+    Call,
 }
 
 /// What a statement may do besides returning rows and writing its target.
@@ -64,6 +65,7 @@ pub struct Effects {
     pub reads_activity: bool,
     /// A literal such as `'today'` is fixed when the text is parsed, so nothing prepared from it may be reused.
     pub parse_time_literals: bool,
+    pub code: crate::CodeEffects,
 }
 
 /// Which settings to read back after a statement.

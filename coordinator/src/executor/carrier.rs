@@ -59,7 +59,8 @@ impl Executor {
 
     /// Finds the work a lease, and puts before it whatever the group has yet to hear of the transaction.
     fn board(&mut self, work: Work) -> SqlResult<(Member, Box<Task>)> {
-        let Work { group, origin, statements, writing, shards, residue, counts_in_row } = self.watched(work);
+        let Work { group, origin, statements, writing, shards, residue, counts_in_row } =
+            self.watched(self.timed(work));
         let mut task =
             Box::new(Task { statements, shards: shards | UNSHARDED, residue: residue.into(), ..Task::default() });
         if let Some(lease) = self.spread.lease(group) {

@@ -7,6 +7,7 @@ mod agreement;
 mod appending;
 mod call;
 mod carrier;
+mod clock;
 mod delivered;
 mod delivery;
 mod events;
@@ -40,6 +41,7 @@ mod work;
 pub use appending::Filling;
 pub use call::{Call, Reply};
 pub use carrier::Holding;
+pub use clock::TransactionClock;
 pub use flight::{Flight, Member, Piece};
 pub use offers::Offers;
 pub use route::{CurrentRow, Place, Placed, Routed};
@@ -223,6 +225,11 @@ impl Executor {
     /// Takes what the statement has done so far as preparation, which may be repeated.
     pub fn allow_replanning(&mut self) {
         self.attempt.is_under_way = false;
+    }
+
+    /// For a procedure, whose commits no rollback would undo.
+    pub fn forbid_repetition(&mut self) {
+        self.attempt.is_query = false;
     }
 
     pub fn is_under_way(&self) -> bool {

@@ -1,8 +1,9 @@
 //! The values that a plan leaves to the coordinator: the time, and the next values of sequences.
 
-use super::{Call, Execution, Executor, Origin};
+use super::clock::since_2000;
+use super::{Execution, Executor};
 use bytes::Bytes;
-use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::{Parameter, Plan, Step, Supplied};
 
@@ -10,9 +11,6 @@ const INT8: u32 = 20;
 const INT4: u32 = 23;
 const TEXT: u32 = 25;
 const TIMESTAMPTZ: u32 = 1184;
-/// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
-const EPOCH: u64 = 946_684_800_000_000;
-const NOW: &str = "SELECT pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.now()), 'hex')";
 
 /// A parameter that is NULL for as long as a group's own clock will do.
 pub struct Clock {
@@ -20,14 +18,11 @@ pub struct Clock {
     is_transactions: bool,
 }
 
-fn time(microseconds: u64) -> Bytes {
-    Bytes::copy_from_slice(&microseconds.saturating_sub(EPOCH).to_be_bytes())
-}
-
 impl Executor {
     /// A statement that is only explained draws from no sequence.
     pub async fn supply(&mut self, run: &mut Execution<'_>, plan: &Plan, will_run: bool) -> SqlResult<()> {
         let supplied = &plan.supplied;
+        self.transaction.clock.note(&plan.effects.code);
         let draws = supplied.iter().any(|value| matches!(value, Supplied::NextValue { .. }));
         let draws_in_place = draws && self.inserts_at_home(plan, &run.parameters);
         let sequences = supplied.iter().filter_map(|value| match value {
@@ -68,32 +63,13 @@ impl Executor {
         shards.next().is_some_and(|first| first.group == GroupId::HOME && shards.all(|shard| shard == first))
     }
 
-    /// Whether a statement that runs in this one group can use its clock. The transaction's time is that of its first
-    /// group, where defaults and triggers then agree with it, unless it began in several at once.
-    pub(super) fn keeps_clock(&self, only_group: Option<GroupId>) -> bool {
-        let first = self.transaction.first_group();
-        self.transaction.time.is_none() && only_group.is_some() && (first.is_none() || first == only_group)
-    }
-
     /// Gives the statement times that hold in every group.
     pub(super) async fn fix_clock(&mut self, run: &mut Execution<'_>) -> SqlResult<()> {
         for clock in std::mem::take(&mut run.clocks) {
-            let value = if clock.is_transactions { self.transaction_time().await? } else { time(self.attempt.began) };
-            run.parameters[clock.parameter].value = Some(value);
+            let value =
+                if clock.is_transactions { self.transaction_time().await? } else { since_2000(self.attempt.began) };
+            run.parameters[clock.parameter].value = Some(Bytes::copy_from_slice(&value.to_be_bytes()));
         }
         Ok(())
-    }
-
-    async fn transaction_time(&mut self) -> SqlResult<Bytes> {
-        let value = match (self.transaction.time.take(), self.transaction.first_group()) {
-            (Some(known), _) => known,
-            (None, None) => time(self.attempt.began),
-            (None, Some(group)) => {
-                let reply = self.call(group, Call::new(Origin::Planning, NOW).staying_prepared()).await?;
-                let unreadable = |_| SqlError::raised(SqlState::INTERNAL_ERROR, "a worker's time is unreadable");
-                hex::decode(reply.value()).map_err(unreadable)?.into()
-            }
-        };
-        Ok(self.transaction.time.insert(value).clone())
     }
 }

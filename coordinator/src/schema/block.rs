@@ -1,8 +1,9 @@
-//! `DO` blocks, and calls of code that may change the schema. Such code runs at home, and then its DDL, its role changes and its writes to reference tables are repeated.
+//! `DO` blocks, and calls of code that may change the schema. Such code runs at home, and then its DDL, its role changes
+//! and its writes to reference tables are repeated.
 
-use super::calls::{ask_home, call_others, keyed, run_at_home};
+use super::calls::{call_others, keyed, run_at_home};
 use super::change::{self, Command};
-use super::{distribute, reading, reference};
+use super::{distribute, reading, reference, roles};
 use crate::executor::{Call, Executor};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
@@ -22,6 +23,9 @@ pub async fn run(executor: &mut Executor, block: &Statement) -> SqlResult<String
         .any(|words| words[0].ends_with("reassign") && words[1] == "owned")
     {
         return Err(cannot_repeat("REASSIGN OWNED"));
+    }
+    if howdah_planner::block_reads_clock(block) {
+        executor.take_clock_from_home()?;
     }
     let is_secret = reading::may_hold_password(block);
     begin(executor, is_secret).await?;
@@ -49,27 +53,24 @@ pub async fn after_administration(executor: &mut Executor) -> SqlResult<()> {
 }
 
 async fn begin(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
-    executor.transaction.surveyed_roles = survey_roles(executor).await?;
+    roles::survey_roles(executor).await?;
     executor.call(GroupId::HOME, change::begin(executor, "block", is_secret)).await.map(drop)
 }
 
 async fn end(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
-    let roles_before = std::mem::take(&mut executor.transaction.surveyed_roles);
     let report = change::end(executor, json!({ "is_block": true })).await?;
-    let roles_after = survey_roles(executor).await?;
+    let (additions, removals) = roles::changes(executor).await?.map(<(Call, Call)>::from).unzip();
     if report.has_temporary {
         executor.note_temporary_objects();
     }
 
-    let changes_roles = roles_before != roles_after;
-    if changes_roles || !report.commands.is_empty() {
-        let roles = |sql| keyed(executor, sql).bind(roles_before.clone()).bind(roles_after.clone());
+    if additions.is_some() || !report.commands.is_empty() {
         let mut calls = vec![change::begin(executor, "block", is_secret)];
-        calls.extend(changes_roles.then(|| roles("SELECT howdah.add_roles($1, $2, $3)")));
+        calls.extend(additions);
         for command in &report.commands {
             calls.extend(replay(executor, command)?);
         }
-        calls.extend(changes_roles.then(|| roles("SELECT howdah.remove_roles($1, $2, $3)")));
+        calls.extend(removals);
         for call in calls {
             call_others(executor, call).await.map_err(change::explain_replay_failure)?;
         }
@@ -77,10 +78,6 @@ async fn end(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
     }
     reference::after_reference_write(executor).await?;
     distribute::carry_out_requests(executor).await
-}
-
-async fn survey_roles(executor: &mut Executor) -> SqlResult<String> {
-    Ok(ask_home(executor, Call::internal("SELECT howdah.survey_roles()")).await?.unwrap_or_default())
 }
 
 fn replay(executor: &Executor, command: &Command) -> SqlResult<Option<Call>> {

@@ -4,7 +4,7 @@ use super::calls::{
     SEARCH_PATH, ask_home, ask_home_json, call_all, call_others, complete_rows, keyed, run_at_home, unexpected,
 };
 use super::relations::{self, Kind};
-use super::{distribute, global_index, partitions, reading, rows};
+use super::{code, distribute, global_index, partitions, reading, rows};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::Change;
 use howdah_common::error::{SqlError, SqlResult};
@@ -136,6 +136,7 @@ async fn hand_out_numbers(executor: &mut Executor, table: &str, sequence: &str) 
 }
 
 pub async fn reconcile(executor: &mut Executor, work: &[Value]) -> SqlResult<()> {
+    code::share_clock(executor).await?;
     let work = json!(work).to_string();
     let call = keyed(executor, &format!("SELECT howdah.reconcile($1, $2, {SEARCH_PATH})")).bind(&work);
     match call_all(executor, &executor.groups(), call).await {
@@ -146,7 +147,10 @@ pub async fn reconcile(executor: &mut Executor, work: &[Value]) -> SqlResult<()>
             ))
         }
         Err(error) => Err(error),
-        Ok(_) => global_index::build_missing(executor, &work).await,
+        Ok(_) => {
+            global_index::build_missing(executor, &work).await?;
+            code::copy_to_shards(executor).await
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Carries out the requests that `create_distributed_table` and its like leave at home.
 
 use super::calls::{SEARCH_PATH, ask_home_json, complete_rows, keyed, unexpected};
-use super::{change, global_index, rows};
+use super::{change, code, global_index, rows};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::{Change, Distribution, Shard};
 use howdah_common::error::SqlResult;
@@ -39,7 +39,13 @@ struct Member {
 pub async fn carry_out_requests(executor: &mut Executor) -> SqlResult<()> {
     let requests = executor.call(GroupId::HOME, Call::internal("SELECT howdah.take_requests()")).await?;
     for [request] in complete_rows(requests) {
-        if serde_json::from_str::<Value>(&request).map_err(unexpected)?.get("index").is_some() {
+        let details: Value = serde_json::from_str(&request).map_err(unexpected)?;
+        if details.get("function").is_some() {
+            executor.change_schema(Vec::new());
+            code::copy_to_shards(executor).await?;
+            continue;
+        }
+        if details.get("index").is_some() {
             global_index::create(executor, &request).await?;
             continue;
         }

@@ -6,6 +6,7 @@
 mod block;
 mod calls;
 mod change;
+mod code;
 mod database;
 mod distribute;
 mod global_index;
@@ -16,12 +17,14 @@ mod partitions;
 mod reading;
 mod reference;
 mod relations;
+mod roles;
 mod rows;
 mod worker_command;
 
 pub use block::{after_administration, before_administration};
 pub use metadata::provide_metadata;
 pub use reference::{after_reference_write, before_reference_write};
+pub use roles::{repeat_role_changes, survey_roles};
 
 use crate::executor::Executor;
 use howdah_common::catalog::ShardSchema;

@@ -25,8 +25,9 @@ impl Session {
         }
         match self.consult(&[], |context| plan_copy(statement, context)).await? {
             CopyPlan::Home => self.copy_at_home(copy, portal).await,
-            CopyPlan::Reference { .. } => {
+            CopyPlan::Reference { code, .. } => {
                 self.executor.transaction.open_implicitly();
+                self.executor.share_clock(&code).await?;
                 schema::before_reference_write(&mut self.executor).await?;
                 let tag = self.copy_at_home(copy, portal).await?;
                 schema::after_reference_write(&mut self.executor).await.map(|()| tag)
@@ -37,6 +38,7 @@ impl Session {
             }
             CopyPlan::In(plan) => {
                 self.executor.transaction.open_implicitly();
+                self.executor.share_clock(&plan.code).await?;
                 if plan.has_global_index {
                     self.executor.watch_indexes();
                 }

@@ -12,7 +12,7 @@ use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame::{self, backend};
 use howdah_common::ids::GroupId;
 use howdah_planner::plan::{Parameter, Plan};
-use howdah_planner::{Consulted, Consulting, Context, FACTS_SQL, ParseError, PlanError, Statement};
+use howdah_planner::{Consulted, Consulting, Context, FACTS_SQL, ParseError, PlanError, Statement, plan_call};
 use howdah_proto::tasks::{self, Action, Cut};
 use pg_query::NodeEnum;
 use std::sync::Arc;
@@ -169,8 +169,16 @@ impl Session {
             Some(statement) => {
                 let description =
                     self.describe_utility(&statement, text, declared_types).await.map_err(|it| shift(it, offset))?;
+                let description = description.unwrap_or_else(declared);
                 let is_lasting = !matches!(statement.node, NodeEnum::FetchStmt(_) | NodeEnum::ExecuteStmt(_));
-                (Body::Utility(Box::new(statement)), description.unwrap_or_else(declared), is_lasting)
+                match self.consult(&description.parameter_types, |it| plan_call(&statement, it)).await? {
+                    Some(plan) => {
+                        let is_lasting = !plan.effects.parse_time_literals;
+                        let query = Query { plan, shapes: Shapes::default(), consulted: Consulted::default() };
+                        (Body::Query(Box::new(query)), description, is_lasting)
+                    }
+                    None => (Body::Utility(Box::new(statement)), description, is_lasting),
+                }
             }
         };
         let is_shared = match &body {

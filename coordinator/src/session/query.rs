@@ -39,13 +39,18 @@ pub fn command_tag(command: Command, count: u64) -> String {
         Command::Update => "UPDATE",
         Command::Delete => "DELETE",
         Command::Merge => "MERGE",
+        Command::Call => return "CALL".into(),
     };
     format!("{verb} {count}")
 }
 
 /// Whether the coordinator has work to do in the statement's transaction, before or after it.
 fn is_attended(effects: &Effects) -> bool {
-    effects.administers || effects.reads_metadata || effects.reads_activity || !effects.reference_targets.is_empty()
+    effects.administers
+        || effects.code.changes_roles.is_some()
+        || effects.reads_metadata
+        || effects.reads_activity
+        || !effects.reference_targets.is_empty()
 }
 
 impl Query {
@@ -128,6 +133,9 @@ impl Session {
                 if plan.effects.administers {
                     schema::before_administration(executor).await?;
                 }
+                if plan.effects.code.changes_roles.is_some() {
+                    schema::survey_roles(executor).await?;
+                }
                 if plan.effects.reads_activity {
                     activity::provide(executor).await?;
                 }
@@ -143,6 +151,9 @@ impl Session {
         }
         let mut run = Execution::new(executor, portal.parameters.clone(), &plan.effects, &query.shapes);
         (run.column_types, run.current_row) = (portal.prepared.column_types(), current_row);
+        if plan.command == Command::Call {
+            executor.forbid_repetition();
+        }
         if !plan.supplied.is_empty() {
             Box::pin(executor.supply(&mut run, plan, will_run)).await?;
         }
@@ -164,6 +175,9 @@ impl Session {
         // The commit of a plain write flushes the home group's log.
         if effects.uses_sequences && !(query.plan.is_plain && query.plan.command != Command::Select) {
             Box::pin(self.executor.secure_draws()).await?;
+        }
+        if effects.code.changes_roles.is_some() {
+            Box::pin(schema::repeat_role_changes(&mut self.executor)).await?;
         }
         if effects.administers {
             Box::pin(schema::after_administration(&mut self.executor)).await?;

@@ -11,9 +11,8 @@ mod schema_change;
 pub use deadlock::watch_waits;
 pub use isolation::{Isolation, TAKE_SNAPSHOT};
 
-use crate::executor::{Settings, Writing, fixed};
+use crate::executor::{Settings, TransactionClock, Writing, fixed};
 use crate::link::LeaseId;
-use bytes::Bytes;
 use howdah_common::catalog::{Catalog, Change};
 use howdah_common::ids::{GroupId, TransactionId};
 use howdah_proto::tasks::Statement;
@@ -32,8 +31,7 @@ pub struct Transaction {
     pub id: TransactionId,
     pub block: Block,
     pub has_failed: bool,
-    /// Its `now()`, once that is needed in more than one group.
-    pub time: Option<Bytes>,
+    pub clock: TransactionClock,
     /// The catalog when it took a snapshot that lasts.
     pub snapshot: Option<Arc<Catalog>>,
     /// Present if it has changed the schema, even in a way that Raft does not record.
@@ -107,7 +105,7 @@ impl Transaction {
             id,
             block: Block::None,
             has_failed: false,
-            time: None,
+            clock: TransactionClock::default(),
             snapshot: None,
             changes: None,
             has_own_names: false,
@@ -127,7 +125,7 @@ impl Transaction {
     /// Begins the next one.
     pub fn renew(&mut self, id: TransactionId, settings: Arc<Settings>) {
         (self.id, self.settings_at_start, self.setting_changes) = (id, settings, SettingChanges::default());
-        (self.time, self.has_own_names) = (None, false);
+        (self.clock, self.has_own_names) = Default::default();
         self.analysed.clear();
     }
 

@@ -3,6 +3,7 @@
 use super::labels::{self, Unlabelled};
 use super::scope::Frame;
 use super::{Condition, Cte, ItemId, Level, LevelId, Output, Query, Source, TOP, Term, Test};
+use crate::expand::view_copies;
 use crate::facts::Request;
 use crate::plan::Effects;
 use crate::syntax::tree::{self, child, nodes, strings};
@@ -40,7 +41,11 @@ pub fn analyse<'a>(statement: &'a Statement, context: Context<'a>) -> Result<Que
     binder.statement(&statement.node);
     match binder.refusal {
         Some(refusal) => Err(refusal),
-        None => binder.request.check().and_then(|()| crate::provisions::noted(binder.query)),
+        None => {
+            binder.request.check()?;
+            view_copies::place(&mut binder.query);
+            crate::provisions::noted(binder.query)
+        }
     }
 }
 

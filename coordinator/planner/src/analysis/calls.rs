@@ -90,8 +90,13 @@ const PORTABLE_PREFIXES: &[&str] = &[
     "pg_lsn",
 ];
 const SEQUENCE_FUNCTIONS: &[&str] = &["nextval", "setval", "currval", "lastval"];
-const ADMINISTRATIVE_FUNCTIONS: &[&str] =
-    &["create_distributed_table", "create_reference_table", "create_global_index", "create_time_partitions"];
+const ADMINISTRATIVE_FUNCTIONS: &[&str] = &[
+    "create_distributed_table",
+    "create_reference_table",
+    "create_global_index",
+    "create_distributed_function",
+    "create_time_partitions",
+];
 /// Their values are object ids, which differ between groups. Text search names are looked up alike everywhere.
 const HOME_TYPES: &[&str] = &[
     "regclass",
@@ -152,7 +157,7 @@ pub fn request_names(node: &NodeEnum, facts: &Facts, request: &mut Request) {
 pub fn overloads<'a>(call: &FuncCall, facts: &'a Facts) -> impl Iterator<Item = &'a Function> + Clone + use<'a> {
     let count = call.args.len() + if call.agg_within_group { call.agg_order.len() } else { 0 };
     let all = facts.functions.get(&function_name(call)).map_or(&[][..], |all| all);
-    let fits = move |it: &Function| it.min_arguments <= count && it.max_arguments.is_none_or(|most| count <= most);
+    let fits = move |function: &Function| function.takes(count);
     // `unnest(a, b)` is syntax, and fits no declaration.
     let none_fits = !all.iter().any(fits);
     all.iter().filter(move |function| none_fits || fits(function))
@@ -212,7 +217,7 @@ pub fn traits(node: &NodeEnum, facts: &Facts) -> Traits {
             needs_home: function.needs_home
                 || ADMINISTRATIVE_FUNCTIONS.contains(&name)
                 || is_home_only(name) && (function.builtin || name.contains("pg_")),
-            prefers_home: !function.self_contained,
+            prefers_home: !function.self_contained && function.delegation.is_none(),
         }
     })
 }
@@ -265,7 +270,10 @@ fn add_setting_name(name: Option<&str>, changes: &mut SettingChanges) {
 }
 
 pub fn add_code(code: &Code, effects: &mut Effects) {
-    effects.opaque |= code.opaque;
+    effects.opaque |= code.opaque || code.reads_clock;
+    effects.code.reads_clock |= code.reads_clock;
+    effects.code.changes_indexes |= code.changes_indexes;
+    effects.code.changes_roles = effects.code.changes_roles.max(code.changes_roles);
     // A plain sequence default counts only where the home group evaluates it.
     effects.uses_sequences |= code.opaque && code.uses_sequences;
     for name in &code.settings {

@@ -306,6 +306,9 @@ impl<'a> Query<'a> {
         let table = self.table(item)?;
         let Placement::Sharded { colocation, key } = table.placement else { return None };
         let layout = self.context.database.colocations.get(&colocation).map_or(&Layout::Hash, |it| &it.layout);
+        // The copies of a view that hides the key hold rows as an append table's shards do: anywhere.
+        let (layout, key) =
+            if key < table.relation.columns.len() { (layout, key) } else { (&Layout::Append { open: None }, 0) };
         let column = if matches!(layout, Layout::Append { .. }) { table.relation.columns.len() } else { key };
         Some(Sharded { table, colocation, key: Var { item, column }, layout, declared_key: key })
     }

@@ -4,6 +4,7 @@ pub mod defaults;
 pub mod insert;
 mod partitions;
 mod sequences;
+pub mod view_copies;
 mod view_targets;
 mod views;
 

@@ -1,6 +1,7 @@
 //! Turns a write to an automatically updatable view into one to the relation below it, as PostgreSQL does.
 
 use super::insert::Insert;
+use super::views;
 use crate::analysis::{LevelId, Meaning, Query, TOP, Table, Write, analyse};
 use crate::facts::View;
 use crate::rewrite::keep_label;
@@ -28,11 +29,20 @@ struct ViewColumn {
 
 /// Does one write at a time, because the references of two could overlap.
 pub fn rewrite(query: &Query, edits: &mut Edits) -> Result<(), PlanError> {
-    let is_spread = |view: &&View| view.reads.iter().any(|id| query.context.database.tables.contains_key(id));
-    let view_of =
-        |write: &Write| query.table(write.target).and_then(|table| table.relation.view.as_ref()).filter(is_spread);
+    let view_of = |write: &Write| views::of_shards(query, query.table(write.target)?);
     let first = query.writes().find_map(|(level, write)| Some((level, view_of(write)?)));
     first.map_or(Ok(()), |(level, view)| retarget(query, level, view, edits))
+}
+
+/// Whether a write to the relation below the view would mean the same.
+pub fn is_plain(table: Table, view: &View, write: &NodeEnum) -> bool {
+    let privilege = match write {
+        NodeEnum::InsertStmt(insert) if insert.on_conflict_clause.is_none() => "INSERT",
+        NodeEnum::UpdateStmt(_) => "UPDATE",
+        NodeEnum::DeleteStmt(_) => "DELETE",
+        _ => return false,
+    };
+    view.is_plainly_updatable && !table.relation.has_rules && view.allows(privilege)
 }
 
 fn retarget(query: &Query, level: LevelId, view: &View, edits: &mut Edits) -> Result<(), PlanError> {
@@ -40,14 +50,8 @@ fn retarget(query: &Query, level: LevelId, view: &View, edits: &mut Edits) -> Re
     let Some((write, table)) = own.write.as_ref().and_then(|write| Some((write, query.table(write.target)?))) else {
         return Ok(());
     };
-    let privilege = match own.node {
-        Some(NodeEnum::InsertStmt(insert)) if insert.on_conflict_clause.is_none() => "INSERT",
-        Some(NodeEnum::UpdateStmt(_)) => "UPDATE",
-        Some(NodeEnum::DeleteStmt(_)) => "DELETE",
-        _ => "",
-    };
     let alias = format!("howdah_target_{level}");
-    let is_plain = view.is_plainly_updatable && !table.relation.has_rules && view.allows(privilege);
+    let is_plain = own.node.is_some_and(|node| is_plain(table, view, node));
     let definition = if is_plain { Definition::of(query, view, &alias)? } else { None };
     let rewritten = definition.and_then(|definition| {
         let rewrite = Rewrite { query, level, write, table, definition, alias };
@@ -59,8 +63,11 @@ fn retarget(query: &Query, level: LevelId, view: &View, edits: &mut Edits) -> Re
     });
     if rewritten.is_none() {
         let name = &table.relation.name;
-        let what = format!("view \"{name}\" of a distributed or reference table cannot be written in this way");
-        return refuse(what, "Name the table itself.");
+        let what = format!("view \"{name}\" of a distributed table cannot be written in this way");
+        return refuse(
+            what,
+            "Name the table itself, or use a view that keeps to one shard for each row and shows the shard key.",
+        );
     }
     Ok(())
 }

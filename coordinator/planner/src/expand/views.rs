@@ -1,35 +1,32 @@
 //! Replaces views of distributed tables by their definitions.
 
-use crate::analysis::Query;
+use crate::analysis::{Placement, Query, Table};
+use crate::facts::View;
 use crate::rewrite::relations;
 use crate::syntax::splice::Edits;
 use crate::{PlanError, refuse};
 use howdah_common::catalog::Distribution;
 use howdah_common::error::{SqlError, SqlState};
 
+/// The view that a table is, if it reads a distributed table and its copies are not used.
+pub fn of_shards<'a>(query: &Query, table: Table<'a>) -> Option<&'a View> {
+    let is_sharded = |id| matches!(query.context.database.tables.get(id), Some(Distribution::Sharded { .. }));
+    table.relation.view.as_ref().filter(|view| table.placement == Placement::Home && view.reads.iter().any(is_sharded))
+}
+
 pub fn inline(query: &Query, edits: &mut Edits) -> Result<(), PlanError> {
     let mut inlined = vec![false; query.items.len()];
     for (item, table) in query.tables() {
-        let (name, Some(view)) = (&table.relation.name, &table.relation.view) else { continue };
-        let mut below = view.reads.iter().filter_map(|id| query.context.database.tables.get(id));
-        if table.is_target {
-            continue;
-        }
-        if table.is_locked && below.clone().next().is_some() && !view.allows("UPDATE") {
-            let what = format!("view \"{name}\" cannot lock a distributed or reference table with its owner's rights");
-            return refuse(what, "Grant UPDATE on the view and its tables, or name the table itself.");
-        }
-        if below.all(|distribution| *distribution == Distribution::Reference && !table.is_locked) {
-            continue;
-        }
+        let Some(view) = of_shards(query, table).filter(|_| !table.is_target) else { continue };
+        let name = &table.relation.name;
         if !view.may_select_a_column {
             let denied = format!("permission denied for view {name}");
             return Err(SqlError::raised(SqlState::INSUFFICIENT_PRIVILEGE, denied).into());
         }
-        if !view.may_select || !view.same_rights {
+        if !view.is_expandable(table.is_locked) {
             return refuse(
-                format!("view \"{name}\" cannot read a distributed table with its owner's rights"),
-                "Grant SELECT on the view and its tables, or set security_invoker on the view.",
+                format!("view \"{name}\" combines rows of several shards, so it cannot use its owner's rights"),
+                "Give the role the same privileges on the view and its tables, or set security_invoker on the view.",
             );
         }
         if view.is_recursive {

@@ -73,7 +73,27 @@ impl Pin {
         self.located(key, &Layout::Hash)
     }
 
-    fn located(&self, key: &Column, layout: &Layout) -> Keys {
+    /// SQL for whether every value that a key can equal has its position in `range`, which is `BETWEEN … AND …`.
+    pub fn lies_within(&self, sharded: Sharded, range: &str) -> Sql {
+        let typed = |value: &str| cast(value, widest(sharded.key_column()));
+        let test = |value: Sql| sql!["(", positions::unless_null(sharded.layout, value), " ", range, ")"];
+        let tests = self.values.iter().map(|value| match value {
+            Value::Literal(None) => "true".into(),
+            Value::Literal(Some(text)) => test(typed(&quote::literal(text))),
+            Value::Parameter(_, sql) | Value::Computed(sql) => sql![test(sql.clone()), " IS NOT FALSE"],
+            Value::Doubtful(sql) => test(sql.clone()),
+            Value::ArrayParameter(index) => sql![
+                "NOT EXISTS (SELECT FROM pg_catalog.unnest(",
+                Part::Parameter(*index),
+                ") AS howdah_key WHERE NOT ",
+                test(typed("howdah_key")),
+                ")"
+            ],
+        });
+        Sql::join(["true".into()].into_iter().chain(tests), " AND ")
+    }
+
+    pub fn located(&self, key: &Column, layout: &Layout) -> Keys {
         let locator = positions::locator(layout, key);
         let known = |value: &Value| match value {
             Value::Literal(text) => {

@@ -1,12 +1,13 @@
 //! Gives every group the same `now()`.
 
 use super::{Supplies, keep_label};
-use crate::analysis::{Query, calls, labels};
+use crate::analysis::{Query, analyse, calls, labels};
 use crate::facts::Facts;
 use crate::hash::oid;
 use crate::plan::{Part, Supplied};
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::{self, child, nodes};
+use crate::{Context, PlanError, Statement, local};
 use pg_query::NodeEnum;
 use pg_query::protobuf::{SqlValueFunctionOp, Token};
 
@@ -35,6 +36,14 @@ pub fn reading(node: &NodeEnum, facts: &Facts) -> Option<(Supplied, Option<Strin
     };
     let precision = if value.typmod >= 0 { format!("({})", value.typmod) } else { String::new() };
     Some((Supplied::TransactionTime, Some(format!("pg_catalog.{name}{precision}"))))
+}
+
+/// A default for the home group to evaluate, once the executor has shared the transaction's time.
+pub fn with_shared_time(default: &str, context: &Context) -> Result<String, PlanError> {
+    let statement = crate::reparse(&format!("VALUES ({default})"))?;
+    let mut edits = Edits::new(&statement);
+    supply(&analyse(&statement, *context)?, &Supplies::new(0), &mut edits);
+    Ok(local::template(&edits.render(1..statement.span().end), &["howdah.now()".into()]))
 }
 
 pub fn supply(query: &Query, supplies: &Supplies, edits: &mut Edits) {
@@ -89,4 +98,11 @@ pub fn supply(query: &Query, supplies: &Supplies, edits: &mut Edits) {
         }
         true
     });
+}
+
+/// Whether a `DO` block has `now()` or one of its kin in its own text.
+pub fn block_reads_clock(block: &Statement) -> bool {
+    let mut words = block.text.split(|letter: char| !letter.is_alphanumeric() && letter != '_' && letter != '(');
+    let names = ["now(", "transaction_timestamp(", "current_date", "current_time", "localtime"];
+    words.any(|word| names.iter().any(|name| word.to_ascii_lowercase().contains(name)))
 }

@@ -2,13 +2,14 @@
 
 mod catalogs;
 pub mod clock;
+pub mod code;
 pub mod relations;
 
 use crate::analysis::{Placement, Query};
 use crate::plan::{Part, Supplied};
 use crate::syntax::splice::Edits;
 use crate::syntax::tree::child;
-use crate::{PlanError, hiding};
+use crate::{PlanError, Statement, hiding};
 use pg_query::protobuf::Token;
 use std::cell::{Cell, RefCell};
 
@@ -59,12 +60,7 @@ impl Supplies {
 /// from the shells.
 pub fn common<'a>(query: &Query<'a>, supplies: &Supplies) -> Result<Edits<'a>, PlanError> {
     let statement = query.statement;
-    let mut edits = Edits::new(statement);
-    for index in statement.span().filter(|&index| statement.tokens.kind(index) == Token::Param) {
-        if let Ok(number @ 1..) = statement.slice(index..index + 1)[1..].parse::<usize>() {
-            edits.replace(index..index + 1, Part::Parameter(number - 1));
-        }
-    }
+    let mut edits = with_parameters(statement);
     for &(call, stage) in &query.kept {
         edits.replace(statement.call(call), Part::kept(stage));
     }
@@ -80,6 +76,16 @@ pub fn common<'a>(query: &Query<'a>, supplies: &Supplies) -> Result<Edits<'a>, P
     }
     relations::detach_references(query, &displaced, &mut edits)?;
     Ok(edits)
+}
+
+pub fn with_parameters(statement: &Statement) -> Edits<'_> {
+    let mut edits = Edits::new(statement);
+    for index in statement.span().filter(|&index| statement.tokens.kind(index) == Token::Param) {
+        if let Ok(number @ 1..) = statement.slice(index..index + 1)[1..].parse::<usize>() {
+            edits.replace(index..index + 1, Part::Parameter(number - 1));
+        }
+    }
+    edits
 }
 
 /// Whether any catalog in the statement is filtered.

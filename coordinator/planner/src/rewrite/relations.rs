@@ -6,7 +6,7 @@ use crate::locality::pins::SHARD_FUNCTION;
 use crate::plan::{Part, Sql};
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tokens::Span;
-use crate::{PlanError, identifier, refuse};
+use crate::{PlanError, identifier, local, refuse};
 use pg_query::protobuf::Token;
 
 /// The name of a table's shard.
@@ -14,13 +14,21 @@ pub fn shard_name(table: Table) -> Sql {
     sql![Part::ShardSchema(table.relation.namespace), ".", identifier(&table.relation.name)]
 }
 
-/// Points every distributed table at its shard.
+/// Points every distributed table at its shard, and the declared functions at their copies there.
 pub fn on_shards<'a>(query: &Query<'a>, edits: &Edits<'a>) -> Edits<'a> {
     let mut edits = edits.clone();
+    name_shards(query, &mut edits);
+    let mut colocations = query.sharded().map(|sharded| sharded.colocation);
+    if let Some(only) = colocations.next().filter(|&first| colocations.all(|other| other == first)) {
+        local::calls::name_copies(query, only, &mut edits);
+    }
+    edits
+}
+
+pub fn name_shards(query: &Query, edits: &mut Edits) {
     for sharded in query.sharded() {
         edits.replace(query.statement.relation_name(sharded.table.node), shard_name(sharded.table));
     }
-    edits
 }
 
 /// A relation's tokens in `FROM`, with `ONLY` and its alias, and those of its `TABLESAMPLE`.
@@ -166,6 +174,11 @@ pub fn detach_references(query: &Query, displaced: &[bool], edits: &mut Edits) -
 fn finds_shard(query: &Query, reference: &Reference) -> bool {
     let start = query.statement.tokens.at(reference.node.location);
     start.checked_sub(4).is_some_and(|call| query.statement.slice(call..start - 1) == SHARD_FUNCTION)
+}
+
+pub fn detach_sharded(query: &Query, edits: &mut Edits) -> Result<(), PlanError> {
+    let displaced: Vec<_> = (0..query.items.len()).map(|item| query.as_sharded(item).is_some()).collect();
+    detach_references(query, &displaced, edits)
 }
 
 pub fn detach_references_to(query: &Query, item: ItemId, edits: &mut Edits) -> Result<(), PlanError> {

@@ -109,6 +109,10 @@ pub fn skips_locked(planner: &Planner, locked: &Sharded) -> bool {
 }
 
 fn meets_moved_row(planner: &Planner, sharded: Sharded) -> Sql {
+    if sharded.table.relation.view.is_some() {
+        let view = sharded.table.relation.qualified_name();
+        return format!("(SELECT howdah.check_departures_below(CAST(NULL AS {view})))").into();
+    }
     let since = if planner.is_retained { ", howdah.retained_snapshot()" } else { "" };
     let rows = format!("howdah.moved_rows(CAST(NULL AS {}){since})", sharded.table.relation.qualified_name());
     let filter = inputs::filter(planner, sharded.key.item, sharded.table);

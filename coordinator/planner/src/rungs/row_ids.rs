@@ -35,6 +35,10 @@ pub fn check_readable(table: Table) -> Result<(), PlanError> {
     if table.relation.may_select {
         return Ok(());
     }
+    if table.relation.view.is_some() {
+        let what = format!("on many shards this statement cannot go through view \"{}\"", table.relation.name);
+        return refuse(what, "Name the table itself, or filter on one shard key value.");
+    }
     let what =
         format!("on many shards this statement needs the privilege to select all of table \"{}\"", table.relation.name);
     refuse(what, "Grant SELECT on the table, or filter on one shard key value.")

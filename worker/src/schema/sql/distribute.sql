@@ -20,11 +20,11 @@ BEGIN
         RAISE null_value_not_allowed USING MESSAGE = 'table_name must not be null';
     END IF;
     PERFORM howdah.check_owner(relation);
-    PERFORM set_config('howdah.requests',
-                       concat(current_setting('howdah.requests', true),
-                              details || jsonb_build_object('table', relation::oid), E'\n'),
-                       true);
+    PERFORM howdah.leave_request(details || jsonb_build_object('table', relation::oid));
 END $$;
+
+CREATE FUNCTION howdah.leave_request(request jsonb) RETURNS text LANGUAGE sql
+RETURN set_config('howdah.requests', concat(current_setting('howdah.requests', true), request, E'\n'), true);
 
 CREATE FUNCTION howdah.take_requests() RETURNS SETOF text
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -12,30 +12,43 @@ CREATE FUNCTION howdah.is_opaque(function pg_proc) RETURNS boolean LANGUAGE sql 
 RETURN function.oid >= 16384 AND function.provolatile <> 'i'
    AND NOT (function.provolatile = 's' AND function.prolang IN (12, 13));
 
+CREATE FUNCTION howdah.source_of(p pg_proc) RETURNS text LANGUAGE sql STABLE
+RETURN concat_ws(E';\n', coalesce(pg_get_function_sqlbody((p).oid), (p).prosrc), pg_get_expr((p).proargdefaults, 0));
+
 -- The sources of some functions and of every user's function that they seem to call.
 CREATE FUNCTION howdah.sources(functions oid[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
         WITH RECURSIVE called (oid, source) AS (
-            SELECT p.oid, coalesce(pg_get_function_sqlbody(p.oid), p.prosrc) FROM pg_proc p WHERE p.oid = ANY (functions)
+            SELECT p.oid, howdah.source_of(p) FROM pg_proc p WHERE p.oid = ANY (functions)
             UNION
-            SELECT p.oid, coalesce(pg_get_function_sqlbody(p.oid), p.prosrc)
+            SELECT p.oid, howdah.source_of(p)
             FROM called, regexp_matches(called.source, '(\w+)"?\s*\(', 'g') word, pg_proc p
-            WHERE p.proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) AND p.oid >= 16384)
+            WHERE p.proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) AND p.oid >= 16384
+              AND NOT starts_with(p.pronamespace::regnamespace::text, 'howdah_shard_'))
         SELECT string_agg(source, E';\n') FROM called);
 END $$;
 
--- What may happen when these functions run, and the expressions whose text is given.
-CREATE FUNCTION howdah.code_facts(functions oid[], expressions text) RETURNS json LANGUAGE plpgsql STABLE AS $$
+-- What may happen when these functions run, and the expressions whose text is given. `reads_clock` says that some
+-- stored expression runs with them that does.
+CREATE FUNCTION howdah.code_facts(functions oid[], expressions text, reads_clock boolean DEFAULT false) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
     opaque oid[];
+    bodies text := '';
     source text;
     settings text[] := '{}';
 BEGIN
     IF functions <> '{}' THEN
         opaque := ARRAY(SELECT p.oid FROM pg_proc p WHERE p.oid = ANY (functions) AND howdah.is_opaque(p));
     END IF;
-    source := concat(CASE WHEN opaque <> '{}' THEN howdah.sources(opaque) END, ';', expressions);
+    IF opaque <> '{}' THEN
+        bodies := howdah.sources(opaque);
+        reads_clock := reads_clock OR howdah.mentions_clock(bodies) OR howdah.relations_read_clock(ARRAY(
+            SELECT DISTINCT c.oid FROM regexp_matches(bodies, '"([^"]+)"|(\w+)', 'g') word, pg_class c
+            WHERE c.relname = coalesce(word[1], lower(word[2]))::name), '{default,check,policy,trigger,rule}');
+    END IF;
+    source := concat(bodies, ';', expressions);
     IF source ILIKE '%set%' THEN
         settings := ARRAY(
             SELECT hit[1] FROM regexp_matches(source, $re$set_config"?\s*\(\s*(?:'+([\w.$]+)'+(?:::text)?\s*,)?$re$, 'gi') hit
@@ -50,6 +63,8 @@ BEGIN
     settings := settings || CASE WHEN source ~* '\m(un)?listen\M' THEN ARRAY[NULL] END;
     RETURN json_build_object(
         'opaque', coalesce(opaque <> '{}', false) OR settings <> '{}' OR source ~ 'advisory|pg_notify|\mlo_|setval',
+        'reads_clock', reads_clock, 'changes_roles', CASE WHEN bodies <> '' THEN howdah.role_changes_in(bodies) END,
+        'changes_indexes', EXISTS (SELECT FROM unnest(opaque) f WHERE howdah.local_result('function', f) -> 'changes_indexes' = 'true'),
         'uses_sequences', source ~* '(next|curr|set|last)val',
         'settings', settings);
 END $$;
@@ -115,6 +130,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION howdah.column_facts(relation oid) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    is_view boolean := relation >= 16384 AND (SELECT relkind = 'v' FROM pg_class WHERE oid = relation);
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_object(
@@ -137,7 +154,8 @@ BEGIN
                       AND d.classid = 'pg_class'::regclass AND d.deptype = 'i')
                 WHEN a.atthasdef THEN (
                     SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = relation AND adnum = a.attnum)
-                ELSE pg_get_expr(t.typdefaultbin, 0) END) ORDER BY a.attnum), '[]')
+                ELSE coalesce(CASE WHEN is_view THEN howdah.default_below(relation, a.attnum) END,
+                              pg_get_expr(t.typdefaultbin, 0)) END) ORDER BY a.attnum), '[]')
         FROM pg_attribute a
         JOIN pg_type t ON t.oid = a.atttypid
         CROSS JOIN LATERAL (
@@ -172,6 +190,7 @@ BEGIN
         'is_plainly_updatable', pg_relation_is_updatable(view.oid, false) <> 0 AND NOT view.relhastriggers
             AND 'security_barrier' <> ALL (options) AND coalesce(view.reloptions::text, '') NOT LIKE '%check_option%'
             AND NOT EXISTS (SELECT FROM pg_attrdef WHERE adrelid = view.oid),
+        'copy', howdah.copy_facts(view),
         'may_select_a_column', has_any_column_privilege(view.oid, 'SELECT'),
         'same_rights', 'security_invoker' = ANY (options) OR pg_get_userbyid(view.relowner) = current_user OR NOT EXISTS (
             SELECT FROM howdah.named_by_rules(view.oid) named JOIN pg_class c ON c.oid = named
@@ -209,6 +228,9 @@ BEGIN
         'may_insert', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'INSERT'),
         'may_select', c.relkind IN ('r', 'p') AND has_table_privilege(c.oid, 'SELECT'),
         'has_policies', c.relrowsecurity,
+        'has_local_policies', c.relrowsecurity AND row_security_active(c.oid) AND EXISTS (
+            SELECT FROM pg_policy
+            WHERE polrelid = c.oid AND howdah.local_result('policy', oid) ->> 'text' LIKE '%howdah_shard_%'),
         'columns', howdah.column_facts(c.oid),
         'primary_key', coalesce(
             (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND NOT condeferrable), '{}'),
@@ -223,10 +245,13 @@ BEGIN
                 UNION
                 SELECT k.conrelid FROM below, howdah.foreign_keys(below.oid) k WHERE k.confrelid = below.oid)
             SELECT oid::int8 FROM below),
-        'read_code', howdah.code_facts(read_functions, (SELECT string_agg(pg_get_viewdef(v), '') FROM unnest(views) v)),
+        'read_code', howdah.code_facts(read_functions, (SELECT string_agg(pg_get_viewdef(v), '') FROM unnest(views) v),
+                                       howdah.relations_read_clock(reads, '{policy,rule}')),
         'write_code', howdah.code_facts(write_functions, concat(
             (SELECT string_agg(pg_get_expr(adbin, adrelid), ',') FROM pg_attrdef WHERE oid = ANY (defaults)),
-            (SELECT ',nextval' FROM pg_attribute WHERE attrelid = ANY (writes) AND attidentity <> '' LIMIT 1))),
+            (SELECT ',nextval' FROM pg_attribute WHERE attrelid = ANY (writes) AND attidentity <> '' LIMIT 1)),
+            howdah.relations_read_clock(writes, CASE c.relkind WHEN 'v' THEN '{check,trigger,default}'::text[]
+                                                               ELSE '{check,trigger}' END)),
         'view', CASE WHEN c.oid = ANY (views) THEN howdah.view_facts(c, reads, pg_get_viewdef(c.oid)) END);
 END $$;
 
@@ -242,13 +267,15 @@ DECLARE
                         WHEN p.prokind = 'a' THEN howdah.called_by('pg_proc', ARRAY[p.oid])
                         ELSE ARRAY[p.oid] END;
     interpreted oid[] := '{}';
+    -- CALL passes a procedure's output arguments too.
+    arguments int := coalesce(CASE p.prokind WHEN 'p' THEN cardinality(p.proallargtypes) END, p.pronargs);
 BEGIN
     IF parts <> '{}' THEN
         interpreted := ARRAY(SELECT oid FROM pg_proc WHERE oid = ANY (parts) AND provolatile <> 'i' AND prolang NOT IN (12, 13));
     END IF;
     RETURN jsonb_build_object(
         'builtin', p.oid < 16384, 'kind', p.prokind, 'returns_set', p.proretset, 'volatile', p.provolatile = 'v',
-        'min_arguments', p.pronargs - p.pronargdefaults, 'max_arguments', CASE WHEN p.provariadic = 0 THEN p.pronargs END,
+        'min_arguments', arguments - p.pronargdefaults, 'max_arguments', CASE WHEN p.provariadic = 0 THEN arguments END,
         'scalar', p.proallargtypes IS NULL AND (SELECT typtype IN ('b', 'e', 'r', 'm') FROM pg_type WHERE oid = p.prorettype),
         'columns', coalesce(howdah.field_names(p.prorettype), (
             SELECT array_agg(name::name ORDER BY position)
@@ -258,7 +285,7 @@ BEGIN
                                -- As max does from PostgreSQL 18 on, which shows in its argument.
                                AND p.prorettype <> ALL (p.proargtypes),
         'extension', CASE WHEN p.oid >= 16384 THEN howdah.extension_of('pg_proc', p.oid) END,
-        'self_contained', interpreted = '{}', 'shadows', shadows,
+        'self_contained', interpreted = '{}', 'shadows', shadows, 'delegation', howdah.delegation_facts(p),
         'needs_home', p.pronamespace = pg_my_temp_schema() OR CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
             '(next|curr|set|last)val|\mpg_(?!catalog|sleep|typeof)|\m(to_)?reg(class|type|proc|role|namespace)|information_schema|set_config|\mlo_|\mnotify\M'
             END,
@@ -281,6 +308,7 @@ SET standard_conforming_strings = on SET quote_all_identifiers = off
 SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off AS $$
 BEGIN
     RETURN json_build_object(
+        'has_clock_code', CASE WHEN (request::json ->> 'has_clock_code')::boolean THEN howdah.has_clock_code() END,
         'relations', ARRAY(
             SELECT json_build_array(wanted, (
                 SELECT howdah.relation_facts(first.c) FROM (
@@ -290,7 +318,7 @@ BEGIN
         'functions', ARRAY(
             SELECT json_build_array(wanted, ARRAY(
                 SELECT DISTINCT howdah.function_facts(p, false) FROM pg_proc p
-                WHERE proname = (wanted ->> 'name')::name AND pronamespace = ANY (schemas) AND prokind <> 'p'))
+                WHERE proname = (wanted ->> 'name')::name AND pronamespace = ANY (schemas)))
             FROM json_array_elements(request::json -> 'functions') wanted, howdah.searched(wanted, path) schemas),
         'operators', ARRAY(
             SELECT json_build_array(wanted, ARRAY(

@@ -20,9 +20,10 @@ DECLARE
 BEGIN
     IF howdah.is_distributed(relation) THEN
         PERFORM howdah.refuse(
-            format('distributed table "%s" cannot be used from a function, trigger, foreign key or utility statement',
+            format('distributed table "%s" cannot be used from this function, policy, foreign key or utility statement',
                    name),
-            'Name the table in a statement of its own. If a foreign key leads to it, distribute the other table too.');
+            'Declare the function with create_distributed_function, and filter each of its statements by the shard key. '
+            'If a foreign key leads to the table, distribute the other table too.');
     ELSIF howdah.is_reference(relation) THEN
         PERFORM howdah.refuse(
             format('reference table "%s" cannot be written from inside a function, trigger or foreign key', name),
@@ -104,8 +105,10 @@ RETURN format('%s TRIGGER %I',
                   ELSE 'DISABLE' END,
               name);
 
+-- A shard's copy of a user's function is not.
 CREATE FUNCTION howdah.is_own_function(function oid) RETURNS boolean LANGUAGE sql STABLE
-RETURN (SELECT howdah.is_hidden(pronamespace::regnamespace::text) FROM pg_proc WHERE oid = function);
+RETURN (SELECT howdah.is_hidden(pronamespace::regnamespace::text) AND pronamespace::regnamespace::text !~ '^howdah_shard_\d'
+        FROM pg_proc WHERE oid = function);
 
 -- Guards always fire. On a reference table, a foreign key from a shell must not act, since its shards' own keys do.
 -- Outside home nothing else acts either, since what it did at home arrives as captured rows. Statement triggers, which

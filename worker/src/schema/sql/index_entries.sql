@@ -38,9 +38,16 @@ ALTER TABLE howdah.index_changes ENABLE ALWAYS TRIGGER howdah_batch_taken;
 CREATE FUNCTION howdah.admits_visitors(shard oid) RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN current_setting('howdah.visiting', true) IS NOT DISTINCT FROM 'true' AND EXISTS (
+    IF current_setting('howdah.visiting', true) IS NOT DISTINCT FROM 'true' AND EXISTS (
         SELECT FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid
-        WHERE t.tgrelid = shard AND p.pronamespace = 'howdah_shard_index'::regnamespace);
+        WHERE t.tgrelid = shard AND p.pronamespace = 'howdah_shard_index'::regnamespace
+    ) THEN
+        RETURN true;
+    ELSIF howdah.call_depth() > 1 THEN
+        -- The function that wrote the row could catch a failed constraint, and carry on.
+        PERFORM howdah.check_shard(false, howdah.name_of(shard));
+    END IF;
+    RETURN false;
 END $$;
 
 -- `bounds` holds the shard's lowest and highest hash.

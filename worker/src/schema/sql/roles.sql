@@ -1,4 +1,19 @@
--- Commands on roles and databases fire no event trigger. What a DO block did to them is found by comparing two surveys.
+-- Commands on roles and databases fire no event trigger. What a DO block or a function did to them is found by
+-- comparing two surveys.
+
+-- The planner's enum `RoleChanges` for code with this source.
+CREATE FUNCTION howdah.role_changes_in(source text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    code text := regexp_replace(source, '--[^\n]*', '', 'g');
+    is_dynamic boolean := code ~* '\mexecute\M';
+    commits boolean := code ~* '\m(commit|rollback)(\s+and\s+(no\s+)?chain)?\s*;';
+    start text := '(^|\m(begin|then|else|loop)\M|' || CASE WHEN is_dynamic THEN '[;''$])\s*' ELSE ';)\s*' END;
+BEGIN
+    IF code ~* (start || '((create|alter|drop)\s+(role|user|group|database)\s|(grant|revoke)\s)') THEN
+        RETURN CASE WHEN commits THEN 'committed' ELSE 'likely' END;
+    END IF;
+    RETURN CASE WHEN is_dynamic AND NOT commits THEN 'possible' END;
+END $$;
 
 -- Passwords are left out: clients log in against the home group alone.
 CREATE FUNCTION howdah.survey_roles() RETURNS jsonb LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp
@@ -30,8 +45,9 @@ BEGIN
        OR EXISTS (SELECT FROM jsonb_each(after -> 'owners') o WHERE o.value <> before -> 'owners' -> o.key)
        OR EXISTS (SELECT FROM jsonb_each(after -> 'roles') r
                   WHERE r.value -> 'name' <> before -> 'roles' -> r.key -> 'name') THEN
-        PERFORM howdah.refuse('a DO block cannot rename a role, or change the owner or settings of a role or database',
-                              'Run that command as a statement of its own.');
+        PERFORM howdah.refuse(
+            'a function or DO block cannot rename a role, or change the owner or settings of a role or database',
+            'Run that command as a statement of its own.');
     END IF;
     PERFORM howdah.execute(ARRAY(
         SELECT format('%s ROLE %I %s', CASE WHEN known.oid IS NULL THEN 'CREATE'

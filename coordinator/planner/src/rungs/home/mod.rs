@@ -1,11 +1,16 @@
 //! The first rung: a statement that names no distributed table runs whole in one group.
 
+mod delegate;
+
 use super::{access, run};
 use crate::analysis::{Placement, Query};
 use crate::plan::{Access, Step, Target};
 use crate::syntax::splice::Edits;
 
 pub fn plan(query: &Query, edits: &Edits) -> Step {
+    if let Some(delegated) = delegate::plan(query, edits) {
+        return delegated;
+    }
     let mut tables = query.tables().peekable();
     let reads_only_copies = tables.peek().is_some() && tables.all(|(_, table)| table.placement == Placement::Reference);
     let effects = &query.effects;

@@ -1,0 +1,181 @@
+-- One now() for a transaction, also in the code that the database stores.
+--
+-- Clients see the home group's catalogs, so there that code stays as it was written, and a database that has any takes
+-- its transactions' time from home. In the other groups it is rewritten to read that time from a setting.
+
+-- The setting has the time and when the coordinator sent it, both in microseconds since 2000, and a signature. Policies
+-- trust the time, so no role may choose it, or bring it from an earlier transaction.
+CREATE FUNCTION howdah.given_time(setting text) RETURNS timestamptz
+LANGUAGE plpgsql STABLE STRICT PARALLEL SAFE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    parts text[] := string_to_array(setting, ' ');
+    epoch timestamptz := '2000-01-01 00:00+00';
+BEGIN
+    IF NOT EXISTS (SELECT FROM howdah.installation
+                   WHERE encode(sha256(textsend(concat_ws(' ', 'clock', parts[1], parts[2], cluster_key))), 'hex') = parts[3]) THEN
+        RAISE insufficient_privilege USING MESSAGE = 'only Howdah''s daemons may set howdah.clock';
+    ELSIF epoch + parts[2]::bigint * interval '1 microsecond' < now() - interval '1 minute' THEN
+        RAISE system_error USING MESSAGE = 'the coordinator''s clock is more than a minute behind a worker''s';
+    END IF;
+    RETURN epoch + parts[1]::bigint * interval '1 microsecond';
+END $$;
+
+CREATE FUNCTION howdah.clock_keywords() RETURNS TABLE (name text, type text) LANGUAGE sql IMMUTABLE BEGIN ATOMIC
+    VALUES ('current_timestamp', 'timestamptz'), ('localtimestamp', 'timestamp'), ('current_date', 'date'),
+           ('current_time', 'timetz'), ('localtime', 'time');
+END;
+
+-- Each has the name of what it replaces, because a select list takes its labels from that.
+DO $$
+DECLARE
+    alias text;
+BEGIN
+    FOREACH alias IN ARRAY '{now,transaction_timestamp}' || ARRAY(SELECT name FROM howdah.clock_keywords()) LOOP
+        EXECUTE format($sql$CREATE FUNCTION howdah.%I() RETURNS timestamptz LANGUAGE sql STABLE PARALLEL SAFE
+                            RETURN coalesce(howdah.given_time(nullif(current_setting('howdah.clock', true), '')), now())$sql$,
+                       alias);
+    END LOOP;
+END $$;
+
+-- Replaces a pattern outside comments, quoted names and strings. With `in_dynamic_sql`, a string that looks like SQL
+-- counts as code if the source has EXECUTE.
+CREATE FUNCTION howdah.replace_in_code(source text, pattern text, replacement text, in_dynamic_sql boolean DEFAULT true)
+RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $body$
+DECLARE
+    inert text := $re$--[^\n]*|/\*(?:[^*]|\*(?!/))*\*/|"[^"]*"|\m[eE]'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'$re$
+               || $re$|\$\$(?:[^$]|\$(?!\$))*\$\$(?:)$re$;
+    is_dynamic boolean := in_dynamic_sql AND source ~* '\mexecute\M(?!\s+function)';
+BEGIN
+    IF source !~* pattern THEN
+        RETURN source;
+    END IF;
+    RETURN (SELECT string_agg(concat(
+                       regexp_replace(code, pattern, replacement, 'gi'),
+                       CASE WHEN is_dynamic AND rest[1] ~* '^(e?''|\$).*\m(select|insert|update|delete|where|values)\M'
+                            THEN regexp_replace(rest[1], pattern, replacement, 'gi') ELSE rest[1] END), '' ORDER BY n)
+            FROM ROWS FROM (regexp_split_to_table(source, inert), regexp_matches(source, inert, 'g'))
+                 WITH ORDINALITY piece (code, rest, n));
+END $body$;
+
+-- SQL or PL/pgSQL that reads the transaction's time wherever `source` reads the group's.
+CREATE FUNCTION howdah.with_shared_clock(source text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    keyword record;
+BEGIN
+    source := howdah.replace_in_code(source, '(?<![\w.])(?:pg_catalog\.)?(now|transaction_timestamp)\s*\(\s*\)',
+                                     'howdah.\1()');
+    FOR keyword IN SELECT * FROM howdah.clock_keywords() LOOP
+        source := howdah.replace_in_code(source, format('(?<![\w.]|\mas\s)(%s)\M(\s*\(\s*\d+\s*\))?', keyword.name),
+                                         format('CAST(howdah.\1() AS pg_catalog.%s\2)', keyword.type));
+    END LOOP;
+    RETURN source;
+END $$;
+
+-- moddatetime is the trigger function of PostgreSQL's extension of that name.
+CREATE FUNCTION howdah.mentions_clock(source text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN source ~* '\m((now|transaction_timestamp)\s*\(|(current_|local)(date|time|timestamp)\M|moddatetime\M)';
+
+-- The users' objects that read the group's own clock. `is_new` may also hold for those of later transactions.
+CREATE VIEW howdah.clock_readers AS
+SELECT kind, id, relation, age(made) <= 0 AS is_new
+FROM (SELECT 'function', oid, 0::oid, pronamespace, xmin, concat(prosqlbody, proargdefaults), prosrc FROM pg_proc
+      WHERE oid >= 16384 AND (prosrc = 'moddatetime' OR NOT EXISTS (
+          SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, pg_proc.oid, 'e')))
+      UNION ALL
+      SELECT 'domain default', oid, 0, typnamespace, xmin, typdefaultbin::text, '' FROM pg_type WHERE typtype = 'd'
+      UNION ALL
+      SELECT 'check', oid, conrelid, connamespace, xmin, conbin::text, '' FROM pg_constraint WHERE contype = 'c'
+      UNION ALL
+      SELECT part.kind, part.id, c.oid, c.relnamespace, part.made, part.tree, ''
+      FROM (SELECT 'default', oid, adrelid, xmin, adbin::text FROM pg_attrdef
+            UNION ALL
+            SELECT 'policy', oid, polrelid, xmin, concat(polqual, polwithcheck) FROM pg_policy
+            UNION ALL
+            SELECT 'trigger', oid, tgrelid, xmin, tgqual::text FROM pg_trigger WHERE tgqual IS NOT NULL
+            UNION ALL
+            SELECT 'rule', oid, ev_class, xmin, ev_action::text FROM pg_rewrite WHERE oid >= 16384
+           ) part (kind, id, relation, made, tree)
+      JOIN pg_class c ON c.oid = part.relation) code (kind, id, relation, namespace, made, tree, source)
+WHERE id >= 16384 AND namespace <> 'pg_catalog'::regnamespace AND NOT howdah.is_hidden(namespace::regnamespace::text)
+  -- These are now(), transaction_timestamp() and the keywords.
+  AND (tree ~ ':funcid (1299|2647) |SQLVALUEFUNCTION :op [0-8] ' OR howdah.mentions_clock(source));
+GRANT SELECT ON howdah.clock_readers TO PUBLIC;
+
+-- The coordinator writes out the defaults of a distributed table, for every statement that it can see.
+CREATE FUNCTION howdah.has_clock_code() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM howdah.clock_readers WHERE kind <> 'default' OR NOT howdah.is_distributed(relation));
+END $$;
+
+-- Whether using these relations reads a group's own clock.
+CREATE FUNCTION howdah.relations_read_clock(relations oid[], kinds text[]) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN relations <> '{}' AND EXISTS (
+        SELECT FROM unnest(relations) wanted,
+            LATERAL (SELECT FROM howdah.clock_readers
+                     WHERE relation = wanted AND kind = ANY (kinds) AND kind NOT IN ('function', 'domain default')
+                     LIMIT 1) found);
+END $$;
+
+-- The statement that defines one of howdah.clock_readers anew, as it is. NULL if it follows another object's.
+CREATE FUNCTION howdah.redefinition(kind text, id oid) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN CASE kind
+        WHEN 'function' THEN (
+            SELECT CASE WHEN prosrc = 'moddatetime' THEN format(
+                'CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS $body$ BEGIN
+                     RETURN pg_catalog.jsonb_populate_record(NEW, pg_catalog.jsonb_build_object(TG_ARGV[0], now()));
+                 END $body$', oid::regprocedure) ELSE pg_get_functiondef(oid) END
+            FROM pg_proc WHERE oid = id
+              AND (prosrc = 'moddatetime' OR prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('sql', 'plpgsql'))))
+        WHEN 'domain default' THEN (
+            SELECT format('ALTER DOMAIN %s SET DEFAULT %s', oid::regtype, pg_get_expr(typdefaultbin, 0))
+            FROM pg_type WHERE oid = id)
+        WHEN 'check' THEN (
+            SELECT format('ALTER %s DROP CONSTRAINT %I; ALTER %1$s ADD CONSTRAINT %2$I %s',
+                          CASE conrelid WHEN 0 THEN 'DOMAIN ' || contypid::regtype ELSE 'TABLE ' || conrelid::regclass END,
+                          conname, pg_get_constraintdef(oid))
+            FROM pg_constraint WHERE oid = id AND coninhcount = 0)
+        WHEN 'default' THEN (
+            SELECT format('ALTER TABLE ONLY %s ALTER %s SET DEFAULT %s', adrelid::regclass,
+                          howdah.column_list(adrelid, ARRAY[adnum], '%I'), pg_get_expr(adbin, adrelid))
+            FROM pg_attrdef WHERE oid = id)
+        WHEN 'policy' THEN (
+            SELECT format('ALTER POLICY %I ON %s', polname, polrelid::regclass) || howdah.policy_clauses(p)
+            FROM pg_policy p WHERE oid = id)
+        WHEN 'trigger' THEN (
+            SELECT 'CREATE OR REPLACE' || substr(pg_get_triggerdef(oid), length('CREATE') + 1)
+            FROM pg_trigger WHERE oid = id AND tgconstraint = 0 AND tgparentid = 0)
+        WHEN 'rule' THEN (
+            SELECT format('CREATE OR REPLACE VIEW %s %s AS %s', c.oid::regclass, howdah.view_options(c), pg_get_viewdef(c.oid))
+            FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class WHERE r.oid = id AND ev_type = '1' AND relkind = 'v')
+        END;
+END $$;
+CALL howdah.make_exact('howdah.redefinition');
+
+CREATE FUNCTION howdah.policy_clauses(p pg_policy) RETURNS text LANGUAGE sql STABLE
+RETURN concat(' USING (' || pg_get_expr((p).polqual, (p).polrelid) || ')',
+              ' WITH CHECK (' || pg_get_expr((p).polwithcheck, (p).polrelid) || ')');
+
+CREATE FUNCTION howdah.view_options(view pg_class) RETURNS text LANGUAGE sql STABLE
+RETURN (SELECT coalesce('WITH (' || string_agg(format('%I = %L', option_name, option_value), ', ') || ')', '')
+        FROM pg_options_to_table((view).reloptions));
+
+-- Follows DDL outside home, before the shards are made like their shells. The client has just defined these objects,
+-- so it has the rights to define them again.
+CREATE FUNCTION howdah.share_clock_with_code(key text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET check_function_bodies = off SET jit = off AS $$
+DECLARE
+    reader record;
+    definition text;
+BEGIN
+    PERFORM howdah.set_mode(key, 'reconcile');
+    FOR reader IN SELECT kind, id FROM howdah.clock_readers WHERE is_new LOOP
+        definition := howdah.redefinition(reader.kind, reader.id);
+        IF howdah.with_shared_clock(definition) <> definition THEN
+            EXECUTE howdah.with_shared_clock(definition);
+        END IF;
+    END LOOP;
+    PERFORM howdah.set_mode(key, NULL);
+END $$;
