@@ -136,7 +136,12 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
         defaults,
         references_itself: table.references_itself,
         opaque: table.write_code.opaque,
-        code: CodeEffects { reads_clock, needs_home_clock: reads_clock, ..CodeEffects::default() },
+        code: CodeEffects {
+            reads_clock,
+            needs_home_clock: reads_clock,
+            notifies: table.write_code.notifies,
+            ..CodeEffects::default()
+        },
         has_global_index: table.write_code.changes_indexes
             || table.indexing.as_ref().is_some_and(|indexing| indexing.covers_new_rows()),
     })))

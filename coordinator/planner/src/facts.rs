@@ -176,6 +176,10 @@ pub(crate) struct Code {
     /// It reads `now()` or one of its kin.
     pub reads_clock: bool,
     pub changes_roles: Option<RoleChanges>,
+    /// A function in it calls `nextval`.
+    pub draws: bool,
+    pub notifies: bool,
+    pub takes_advisory_locks: bool,
     /// It is a declared function that writes a table with a global index.
     pub changes_indexes: bool,
 }
@@ -200,6 +204,10 @@ pub struct CodeEffects {
     pub needs_home_clock: bool,
     /// It may change roles at home, which the other groups must then repeat.
     pub changes_roles: Option<RoleChanges>,
+    /// It may draw from sequences on shards, which must be given values.
+    pub draws: bool,
+    /// It may send notifications on shards, which must be passed to the home group.
+    pub notifies: bool,
     /// It may change a global index, in a declared function or through a view's copies.
     pub changes_indexes: bool,
 }

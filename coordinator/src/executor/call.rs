@@ -99,6 +99,15 @@ impl Call {
     }
 }
 
+impl Work {
+    /// Puts first a frequent call whose result nobody reads.
+    pub fn preceded_by(mut self, call: Call) -> Work {
+        let statements = call.staying_prepared().into_work(self.group).statements.into_iter();
+        self.statements.splice(0..0, statements.map(|statement| Statement { quiet: true, ..statement }));
+        self
+    }
+}
+
 impl Executor {
     pub async fn call(&mut self, group: GroupId, call: Call) -> SqlResult<Reply> {
         Ok(self.call_each(vec![(group, call)]).await?.pop().unwrap_or_default())

@@ -59,6 +59,7 @@ impl Executor {
 
     /// Finds the work a lease, and puts before it whatever the group has yet to hear of the transaction.
     fn board(&mut self, work: Work) -> SqlResult<(Member, Box<Task>)> {
+        let work = self.stocked(work);
         let Work { group, origin, statements, writing, shards, residue, counts_in_row } =
             self.watched(self.timed(work));
         let mut task =

@@ -9,7 +9,6 @@ use crate::transaction::Isolation;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_planner::CodeEffects;
-use howdah_proto::tasks::Statement;
 use sha2::{Digest, Sha256};
 
 /// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
@@ -108,7 +107,7 @@ impl Executor {
     }
 
     /// Tells the work's group the time, if its code may ask. Each task does, since a savepoint may have undone it.
-    pub(super) fn timed(&self, mut work: Work) -> Work {
+    pub(super) fn timed(&self, work: Work) -> Work {
         if let TransactionClock { time: Some(time), is_read_by_code: true, source, .. } = &self.transaction.clock
             && *source != Some(work.group)
             && work.origin.joins()
@@ -116,9 +115,7 @@ impl Executor {
         {
             let times = format!("{time} {}", since_2000(now()));
             let signature = hex::encode(Sha256::digest(format!("clock {times} {}", self.planned.cluster_key.0)));
-            let set = Call::internal(SET_CLOCK).bind(format!("{times} {signature}"));
-            let statements = set.staying_prepared().into_work(work.group).statements.into_iter();
-            work.statements.splice(0..0, statements.map(|statement| Statement { quiet: true, ..statement }));
+            return work.preceded_by(Call::internal(SET_CLOCK).bind(format!("{times} {signature}")));
         }
         work
     }

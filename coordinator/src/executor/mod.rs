@@ -10,6 +10,7 @@ mod carrier;
 mod clock;
 mod delivered;
 mod delivery;
+mod errands;
 mod events;
 mod faults;
 mod flight;
@@ -42,6 +43,7 @@ pub use appending::Filling;
 pub use call::{Call, Reply};
 pub use carrier::Holding;
 pub use clock::TransactionClock;
+pub use errands::KnownSequences;
 pub use flight::{Flight, Member, Piece};
 pub use offers::Offers;
 pub use route::{CurrentRow, Place, Placed, Routed};
@@ -114,6 +116,7 @@ struct Attempt {
     was_declined: bool,
     interrupt: Option<Interrupt>,
     index_batch: Option<global_index::Batch>,
+    stocks: errands::Undelivered,
 }
 
 impl Executor {

@@ -134,6 +134,7 @@ fn by_group(shards: impl Iterator<Item = Shard>) -> Vec<Place> {
 }
 
 /// Where the current row of a cursor is.
+#[derive(Clone)]
 pub struct CurrentRow {
     pub shard: Shard,
     /// Its `ctid`, unless the cursor is open on that shard.

@@ -136,7 +136,7 @@ async fn hand_out_numbers(executor: &mut Executor, table: &str, sequence: &str) 
 }
 
 pub async fn reconcile(executor: &mut Executor, work: &[Value]) -> SqlResult<()> {
-    code::share_clock(executor).await?;
+    code::adapt_outside_home(executor).await?;
     let work = json!(work).to_string();
     let call = keyed(executor, &format!("SELECT howdah.reconcile($1, $2, {SEARCH_PATH})")).bind(&work);
     match call_all(executor, &executor.groups(), call).await {

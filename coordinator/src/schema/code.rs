@@ -33,8 +33,8 @@ struct Names {
 }
 
 /// Follows the replay of DDL, and precedes the reconciliation of the shards.
-pub async fn share_clock(executor: &mut Executor) -> SqlResult<()> {
-    call_others(executor, keyed(executor, "SELECT howdah.share_clock_with_code($1)")).await.map(drop)
+pub async fn adapt_outside_home(executor: &mut Executor) -> SqlResult<()> {
+    call_others(executor, keyed(executor, "SELECT howdah.adapt_code($1)")).await.map(drop)
 }
 
 /// Follows the reconciliation of the shards. `local_code.sql` and `copies.sql` do the rest.

@@ -46,6 +46,9 @@ impl Session {
                 if !plan.defaults.is_empty() {
                     self.executor.secure_draws().await?;
                 }
+                if plan.code.notifies {
+                    self.executor.relay_notifications().await?;
+                }
                 self.executor.apply_index_changes().await.map(|()| format!("COPY {count}"))
             }
         }

@@ -50,8 +50,12 @@ impl Session {
         let Some(inner) = declare.inner().filter(|_| query.plan.effects.locks_rows) else { return Ok(None) };
         let planned =
             self.consult(parameter_types, |context| howdah_planner::plan_with_row_ids(&inner, context)).await?;
-        Ok(planned
-            .map(|(plan, table)| (Query { plan, shapes: Shapes::default(), consulted: Default::default() }, table)))
+        Ok(planned.map(|(plan, table)| {
+            (
+                Query { plan, shapes: Shapes::default(), consulted: Default::default(), sequences: Default::default() },
+                table,
+            )
+        }))
     }
 
     pub(super) async fn current_row(&mut self, current: &CurrentOf) -> SqlResult<CurrentRow> {

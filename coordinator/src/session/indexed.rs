@@ -1,10 +1,11 @@
-//! Runs a query through a global index.
+//! Runs a query whose result is held back: through a global index, or with a stock of sequence values for its code.
 
 use super::Session;
 use super::dispatch::{Completion, Manner, Portal};
 use super::prepare::Query;
 use super::query::{Suspended, command_tag};
 use howdah_common::error::SqlResult;
+use howdah_planner::indexed::Indexed;
 
 impl Session {
     /// Returns `None` if the index was of no use. Nothing has then happened that the client could notice.
@@ -15,10 +16,13 @@ impl Session {
         manner: Manner,
     ) -> SqlResult<Option<Completion>> {
         let mut run = self.begin_run(query, portal, true).await?;
-        let Some(held) = self.executor.run_indexed(&query.plan, &mut run, &portal.formats, manner.is_last).await?
-        else {
-            return Ok(None);
+        let (plan, executor, formats) = (&query.plan, &mut self.executor, &portal.formats);
+        let held = if plan.effects.code.draws && !matches!(plan.indexed.as_deref(), Some(Indexed::Upsert(_))) {
+            Box::pin(executor.run_stocked(plan, &query.sequences, &mut run, formats, manner.is_last)).await?
+        } else {
+            executor.run_indexed(plan, &mut run, formats, manner.is_last).await?
         };
+        let Some(held) = held else { return Ok(None) };
         self.end_query(query, portal).await?;
         if let Some(columns) = &portal.prepared.columns {
             if manner.limit > 0 {

@@ -5,7 +5,7 @@
 
 use super::Session;
 use super::columns::Columns;
-use crate::executor::{Call, Formats, Origin, Piece, Shapes, Work, statement};
+use crate::executor::{Call, Formats, KnownSequences, Origin, Piece, Shapes, Work, statement};
 use crate::wire::truncated;
 use bytes::Buf;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
@@ -40,6 +40,18 @@ pub struct Query {
     pub plan: Plan,
     pub shapes: Shapes,
     pub consulted: Consulted,
+    pub sequences: KnownSequences,
+}
+
+impl Body {
+    fn query(plan: Plan, consulted: Consulted) -> Body {
+        Body::Query(Box::new(Query {
+            plan,
+            shapes: Shapes::default(),
+            consulted,
+            sequences: KnownSequences::default(),
+        }))
+    }
 }
 
 #[derive(Default)]
@@ -164,7 +176,7 @@ impl Session {
                     |context: &Context| Ok((howdah_planner::plan(&statement, context)?, context.consulting.take()));
                 let (plan, consulted) = self.consult(&description.parameter_types, planner).await?;
                 let is_lasting = !plan.effects.parse_time_literals;
-                (Body::Query(Box::new(Query { plan, shapes: Shapes::default(), consulted })), description, is_lasting)
+                (Body::query(plan, consulted), description, is_lasting)
             }
             Some(statement) => {
                 let description =
@@ -174,8 +186,7 @@ impl Session {
                 match self.consult(&description.parameter_types, |it| plan_call(&statement, it)).await? {
                     Some(plan) => {
                         let is_lasting = !plan.effects.parse_time_literals;
-                        let query = Query { plan, shapes: Shapes::default(), consulted: Consulted::default() };
-                        (Body::Query(Box::new(query)), description, is_lasting)
+                        (Body::query(plan, Consulted::default()), description, is_lasting)
                     }
                     None => (Body::Utility(Box::new(statement)), description, is_lasting),
                 }

@@ -48,6 +48,7 @@ pub fn command_tag(command: Command, count: u64) -> String {
 fn is_attended(effects: &Effects) -> bool {
     effects.administers
         || effects.code.changes_roles.is_some()
+        || effects.code.notifies
         || effects.reads_metadata
         || effects.reads_activity
         || !effects.reference_targets.is_empty()
@@ -65,7 +66,7 @@ impl Query {
 impl Session {
     pub(super) async fn run_query(&mut self, query: &Query, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
         let (plan, prepared) = (&query.plan, &portal.prepared);
-        if plan.indexed.is_some()
+        if (plan.indexed.is_some() || plan.effects.code.draws)
             && let Some(completion) = Box::pin(self.run_indexed(query, portal, manner)).await?
         {
             return Ok(completion);
@@ -175,6 +176,9 @@ impl Session {
         // The commit of a plain write flushes the home group's log.
         if effects.uses_sequences && !(query.plan.is_plain && query.plan.command != Command::Select) {
             Box::pin(self.executor.secure_draws()).await?;
+        }
+        if effects.code.notifies {
+            Box::pin(self.executor.relay_notifications()).await?;
         }
         if effects.code.changes_roles.is_some() {
             Box::pin(schema::repeat_role_changes(&mut self.executor)).await?;

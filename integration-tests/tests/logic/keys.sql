@@ -21,7 +21,9 @@ INSERT INTO children SELECT t, id, id, 3, 4, 5, 6, id, 3, 4, 5, 6 FROM generate_
 UPDATE parents SET id = 11 WHERE id = 1;
 DELETE FROM parents WHERE id IN (3, 4) OR id = 2 AND tenant < 4;
 DELETE FROM parents WHERE id = 5; -- fails
-DELETE FROM parents WHERE id = 6; -- fails
+BEGIN;
+DELETE FROM parents WHERE id = 6;
+COMMIT; -- fails
 DELETE FROM parents WHERE id = 0 AND tenant = 3; -- fails
 UPDATE colours SET id = id + 10 WHERE id IN (1, 3, 4);
 SELECT * FROM children;
@@ -29,7 +31,9 @@ UPDATE children SET nulled_colour = 13, defaulted_colour = 14;
 DELETE FROM colours WHERE id IN (2, 13, 14);
 DELETE FROM colours WHERE id = 5; -- fails
 UPDATE colours SET id = 15 WHERE id = 5; -- fails
-DELETE FROM colours WHERE id = 6; -- fails
+BEGIN;
+DELETE FROM colours WHERE id = 6;
+COMMIT; -- fails
 DELETE FROM colours WHERE id = 0; -- fails
 SELECT * FROM children;
 INSERT INTO children (tenant, cascaded) VALUES (1, 11), (2, 77); -- fails

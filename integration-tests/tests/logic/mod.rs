@@ -4,11 +4,13 @@
 //! `-- fails`, for the same error on both, or with `-- refused`, for `0A000` from Howdah alone.
 
 use howdah_integration_tests::{ClusterOptions, Comparison, Connection, Protocol, Twins, url_of_database};
+use postgres_protocol::message::backend::Message;
 
-const SCRIPTS: [(&str, &str); 6] = [
+const SCRIPTS: [(&str, &str); 7] = [
     ("clock", include_str!("clock.sql")),
     ("roles", include_str!("roles.sql")),
     ("functions", include_str!("functions.sql")),
+    ("errands", include_str!("errands.sql")),
     ("views", include_str!("views.sql")),
     ("policies", include_str!("policies.sql")),
     ("keys", include_str!("keys.sql")),
@@ -28,7 +30,27 @@ async fn stored_code_gives_the_answers_of_one_postgresql() {
         }
     }
     assert!(differences.is_empty(), "{}", differences.join("\n\n"));
+    for name in ["clock", "errands", "policies"] {
+        crate::check::assert_sound(&url_of_database(twins.cluster.url(), name)).await;
+    }
     copy_reads_the_transactions_time(&url_of_database(twins.cluster.url(), "clock")).await;
+    triggers_on_shards_notify_listeners(&url_of_database(twins.cluster.url(), "errands")).await;
+}
+
+async fn triggers_on_shards_notify_listeners(url: &str) {
+    let (mut listener, mut writer) = (Connection::open(url).await.unwrap(), Connection::open(url).await.unwrap());
+    listener.execute(r#"LISTEN orders; LISTEN "Orders""#).await;
+    writer.execute("BEGIN; INSERT INTO orders SELECT n, 900 FROM generate_series(1, 6) n; ROLLBACK").await;
+    writer.execute("INSERT INTO orders SELECT n, 901 FROM generate_series(1, 6) n").await;
+    let mut heard = Vec::new();
+    while heard.len() < 7 {
+        if let Message::NotificationResponse(body) = listener.receive().await.unwrap() {
+            heard.push(format!("{} {}", body.channel().unwrap(), body.message().unwrap()));
+        }
+    }
+    heard.sort();
+    let each = (1..=6).map(|tenant| format!("orders {tenant}/901"));
+    assert_eq!(heard, Vec::from_iter(["Orders it's changed".to_owned()].into_iter().chain(each)));
 }
 
 async fn copy_reads_the_transactions_time(url: &str) {

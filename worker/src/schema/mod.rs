@@ -45,6 +45,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "listing",
     "orderings",
     "facts",
+    "errands",
     "clock",
     "local_code",
     "copies",

@@ -272,6 +272,8 @@ fn add_setting_name(name: Option<&str>, changes: &mut SettingChanges) {
 pub fn add_code(code: &Code, effects: &mut Effects) {
     effects.opaque |= code.opaque || code.reads_clock;
     effects.code.reads_clock |= code.reads_clock;
+    effects.code.draws |= code.draws;
+    effects.code.notifies |= code.notifies;
     effects.code.changes_indexes |= code.changes_indexes;
     effects.code.changes_roles = effects.code.changes_roles.max(code.changes_roles);
     // A plain sequence default counts only where the home group evaluates it.

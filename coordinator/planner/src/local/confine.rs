@@ -7,6 +7,7 @@
 use super::calls::name_check;
 use super::{Rewriter, SHARD_RANGE, template};
 use crate::analysis::{Meaning, Query, Sharded, analyse};
+use crate::expand::defaults;
 use crate::hash::oid;
 use crate::locality::Flow;
 use crate::locality::pins::Pinner;
@@ -52,6 +53,10 @@ impl Rewriter<'_> {
         if !original.is_query() {
             return Ok(None);
         }
+        // A shard's own defaults draw from no sequence.
+        let mut spelled = Edits::new(&original);
+        defaults::spell_out(&analyse(&original, self.context)?, &mut spelled)?;
+        let original = reparse(&spelled.render_all().to_string())?;
         let Some(plain) = parameterise(&analyse(&original, self.context)?, &scope.variables) else { return Ok(None) };
         let statement = reparse(&plain.text)?;
         let query = &analyse(&statement, Context { parameter_types: &plain.types, ..self.context })?;

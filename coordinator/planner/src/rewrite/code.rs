@@ -20,9 +20,15 @@ pub fn settle(query: &Query, supplies: &Supplies, effects: &mut Effects) -> Resu
         Request { has_clock_code: known.is_none(), ..Request::default() }.check()?;
         code.needs_home_clock = code.reads_clock || known == Some(true);
     }
-    let Some(changes) = code.changes_roles.take() else { return Ok(()) };
     let runs_on_shards = query.sharded().any(|sharded| sharded.table.is_target || sharded.table.is_locked)
         || !local::calls::delegated(query).is_empty();
+    code.draws &= runs_on_shards;
+    code.notifies &= runs_on_shards;
+    if query.sharded().any(|it| it.table.is_target && it.table.relation.write_code.takes_advisory_locks) {
+        let what = "a trigger or function that runs on a shard cannot take an advisory lock";
+        return refuse(what, "Take the lock in a statement of its own, or lock a row.");
+    }
+    let Some(changes) = code.changes_roles.take() else { return Ok(()) };
     match changes {
         RoleChanges::Committed => {
             return refuse("a procedure that commits cannot change roles", "Change them in a statement of its own.");

@@ -5,7 +5,6 @@ use crate::executor::{Call, Executor, Origin, Work, Writing};
 use howdah_common::error::SqlResult;
 use howdah_common::ids::{ColocationId, GroupId};
 use howdah_planner::indexed::IndexId;
-use howdah_proto::tasks::Statement;
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -51,13 +50,11 @@ impl Executor {
     }
 
     /// Lets the work's group note changes, if the statement may make any.
-    pub(in crate::executor) fn watched(&mut self, mut work: Work) -> Work {
+    pub(in crate::executor) fn watched(&mut self, work: Work) -> Work {
         let may_write = work.origin.joins() && work.writing != Writing::No;
         if let Some(batch) = self.attempt.index_batch.as_mut().filter(|_| may_write) {
             batch.groups.insert(work.group);
-            let watch = Call::internal(WATCH).bind(self.attempt.began).bind(batch.has_visitors).staying_prepared();
-            let statements = watch.into_work(work.group).statements.into_iter();
-            work.statements.splice(0..0, statements.map(|statement| Statement { quiet: true, ..statement }));
+            return work.preceded_by(Call::internal(WATCH).bind(self.attempt.began).bind(batch.has_visitors));
         }
         work
     }

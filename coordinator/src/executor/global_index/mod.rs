@@ -51,7 +51,7 @@ impl Executor {
     }
 
     /// Runs a step to its end. Returns `None` if it has more than `limit` bytes of rows.
-    async fn hold(
+    pub(super) async fn hold(
         &mut self,
         routed: Routed<'_>,
         run: &mut Execution<'_>,
@@ -70,13 +70,17 @@ impl Executor {
         Ok(Some(Held { rows: held.freeze(), count: rows.count() }))
     }
 
-    fn begin_trial(&mut self) {
+    pub(super) fn begin_trial(&mut self) {
         self.transaction.open_implicitly();
         self.savepoint(TRIAL);
     }
 
     /// Keeps what the trial did if it has a result, and otherwise undoes it.
-    async fn end_trial(&mut self, outcome: SqlResult<Option<Held>>, is_last: bool) -> SqlResult<Option<Held>> {
+    pub(super) async fn end_trial(
+        &mut self,
+        outcome: SqlResult<Option<Held>>,
+        is_last: bool,
+    ) -> SqlResult<Option<Held>> {
         let is_kept = matches!(outcome, Ok(Some(_)));
         if !is_kept {
             self.quiesce().await;

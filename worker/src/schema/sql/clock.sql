@@ -76,9 +76,13 @@ END $$;
 CREATE FUNCTION howdah.mentions_clock(source text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN source ~* '\m((now|transaction_timestamp)\s*\(|(current_|local)(date|time|timestamp)\M|moddatetime\M)';
 
--- The users' objects that read the group's own clock. `is_new` may also hold for those of later transactions.
-CREATE VIEW howdah.clock_readers AS
-SELECT kind, id, relation, age(made) <= 0 AS is_new
+-- The users' objects that hold code. `is_new` may also hold for those of later transactions.
+CREATE VIEW howdah.code_objects AS
+SELECT kind, id, relation, age(made) <= 0 AS is_new,
+       -- These are now(), transaction_timestamp() and the keywords.
+       tree ~ ':funcid (1299|2647) |SQLVALUEFUNCTION :op [0-8] ' OR howdah.mentions_clock(source) AS reads_clock,
+       -- These are nextval() and pg_notify().
+       kind = 'function' AND (tree ~ ':funcid (1574|3036) ' OR howdah.mentions_errand(source)) AS has_errands
 FROM (SELECT 'function', oid, 0::oid, pronamespace, xmin, concat(prosqlbody, proargdefaults), prosrc FROM pg_proc
       WHERE oid >= 16384 AND (prosrc = 'moddatetime' OR NOT EXISTS (
           SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, pg_proc.oid, 'e')))
@@ -97,15 +101,14 @@ FROM (SELECT 'function', oid, 0::oid, pronamespace, xmin, concat(prosqlbody, pro
             SELECT 'rule', oid, ev_class, xmin, ev_action::text FROM pg_rewrite WHERE oid >= 16384
            ) part (kind, id, relation, made, tree)
       JOIN pg_class c ON c.oid = part.relation) code (kind, id, relation, namespace, made, tree, source)
-WHERE id >= 16384 AND namespace <> 'pg_catalog'::regnamespace AND NOT howdah.is_hidden(namespace::regnamespace::text)
-  -- These are now(), transaction_timestamp() and the keywords.
-  AND (tree ~ ':funcid (1299|2647) |SQLVALUEFUNCTION :op [0-8] ' OR howdah.mentions_clock(source));
-GRANT SELECT ON howdah.clock_readers TO PUBLIC;
+WHERE id >= 16384 AND namespace <> 'pg_catalog'::regnamespace AND NOT howdah.is_hidden(namespace::regnamespace::text);
+GRANT SELECT ON howdah.code_objects TO PUBLIC;
 
 -- The coordinator writes out the defaults of a distributed table, for every statement that it can see.
 CREATE FUNCTION howdah.has_clock_code() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM howdah.clock_readers WHERE kind <> 'default' OR NOT howdah.is_distributed(relation));
+    RETURN EXISTS (SELECT FROM howdah.code_objects
+                   WHERE reads_clock AND (kind <> 'default' OR NOT howdah.is_distributed(relation)));
 END $$;
 
 -- Whether using these relations reads a group's own clock.
@@ -113,12 +116,12 @@ CREATE FUNCTION howdah.relations_read_clock(relations oid[], kinds text[]) RETUR
 BEGIN
     RETURN relations <> '{}' AND EXISTS (
         SELECT FROM unnest(relations) wanted,
-            LATERAL (SELECT FROM howdah.clock_readers
+            LATERAL (SELECT FROM howdah.code_objects
                      WHERE relation = wanted AND kind = ANY (kinds) AND kind NOT IN ('function', 'domain default')
-                     LIMIT 1) found);
+                       AND reads_clock LIMIT 1) found);
 END $$;
 
--- The statement that defines one of howdah.clock_readers anew, as it is. NULL if it follows another object's.
+-- The statement that defines one of howdah.code_objects anew, as it is. NULL if it follows another object's.
 CREATE FUNCTION howdah.redefinition(kind text, id oid) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN CASE kind
@@ -164,17 +167,20 @@ RETURN (SELECT coalesce('WITH (' || string_agg(format('%I = %L', option_name, op
 
 -- Follows DDL outside home, before the shards are made like their shells. The client has just defined these objects,
 -- so it has the rights to define them again.
-CREATE FUNCTION howdah.share_clock_with_code(key text) RETURNS void
+CREATE FUNCTION howdah.adapt_code(key text) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET check_function_bodies = off SET jit = off AS $$
 DECLARE
     reader record;
     definition text;
+    adapted text;
 BEGIN
     PERFORM howdah.set_mode(key, 'reconcile');
-    FOR reader IN SELECT kind, id FROM howdah.clock_readers WHERE is_new LOOP
+    FOR reader IN SELECT kind, id FROM howdah.code_objects WHERE is_new AND (reads_clock OR has_errands) LOOP
         definition := howdah.redefinition(reader.kind, reader.id);
-        IF howdah.with_shared_clock(definition) <> definition THEN
-            EXECUTE howdah.with_shared_clock(definition);
+        adapted := CASE reader.kind WHEN 'function' THEN howdah.away_from_home(definition, definition ~ '\mLANGUAGE plpgsql\M')
+                                    ELSE howdah.with_shared_clock(definition) END;
+        IF adapted <> definition THEN
+            EXECUTE adapted;
         END IF;
     END LOOP;
     PERFORM howdah.set_mode(key, NULL);

@@ -225,7 +225,11 @@ BEGIN
         SELECT * INTO known FROM howdah.copies c
         WHERE (c.kind, c.original, c.shard) = (wanted.kind, wanted.original, wanted.shard) AND howdah.has_object(c.kind, c.copy);
         IF known.stamp IS DISTINCT FROM wanted.stamp THEN
-            body := CASE WHEN howdah.is_home() THEN wanted.text ELSE howdah.with_shared_clock(wanted.text) END;
+            body := CASE WHEN howdah.is_home() THEN wanted.text
+                         WHEN wanted.kind <> 'function' THEN howdah.with_shared_clock(wanted.text)
+                         ELSE howdah.away_from_home(wanted.text, EXISTS (
+                             SELECT FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
+                             WHERE p.oid = wanted.original AND l.lanname = 'plpgsql')) END;
             INSERT INTO howdah.copies VALUES (wanted.kind, wanted.original, wanted.shard, CASE wanted.kind
                 WHEN 'function' THEN howdah.copy_function(
                     wanted.original, known.copy, format('howdah_shard_%s_%s', wanted.shard, wanted.namespace),
@@ -256,3 +260,29 @@ BEGIN
     PERFORM howdah.set_mode(key, NULL);
 END $$;
 CALL howdah.make_exact('howdah.install_code');
+
+-- A definition that PostgreSQL has printed, as the user wrote it: with no copy, and with the group's own clock.
+CREATE FUNCTION howdah.as_written(definition text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    schema text;
+    keyword record;
+BEGIN
+    IF strpos(definition, 'howdah') = 0 THEN
+        RETURN definition;
+    END IF;
+    FOR schema IN SELECT DISTINCT hit[1] FROM regexp_matches(definition, '\m(howdah_shard_\d+_\d+)\.', 'g') hit LOOP
+        definition := replace(definition, schema || '.', coalesce(
+            (SELECT quote_ident(howdah.original_schema(oid)) FROM pg_class
+             WHERE relnamespace = to_regnamespace(schema) AND howdah.original_of(oid) <> oid LIMIT 1),
+            (SELECT original.pronamespace::regnamespace::text FROM pg_proc copy, pg_proc original
+             WHERE copy.pronamespace = to_regnamespace(schema) AND original.oid = howdah.original_function(copy.oid) LIMIT 1),
+            schema) || '.');
+    END LOOP;
+    FOR keyword IN SELECT name, type::regtype::text FROM howdah.clock_keywords() LOOP
+        definition := regexp_replace(
+            definition, format('\(howdah\."%s"\(\)\)::%s', keyword.name, regexp_replace(keyword.type, '^\w+', '\&(\\(\\d\\))?')),
+            upper(keyword.name) || '\1', 'g');
+    END LOOP;
+    RETURN regexp_replace(replace(definition, 'howdah."current_timestamp"()', 'CURRENT_TIMESTAMP'),
+                          '\mhowdah\.(now|transaction_timestamp)\(', '\1(', 'g');
+END $$;

@@ -43,6 +43,13 @@ BEGIN
                              howdah.name_of(g.index))
     FROM howdah.tables t, howdah.global_indexes(t.relation) g JOIN pg_index i ON i.indexrelid = g.index
     WHERE NOT i.indisunique ORDER BY g.index::regclass::text;
+
+    -- A declaration keeps the search path that it was made with.
+    RETURN QUERY
+    SELECT 'indexes', format('SELECT set_config(''search_path'', %L, true), create_distributed_function(%L, %L, %L);',
+                             array_to_string(ARRAY(SELECT quote_ident(unnest(d.path))), ', '), d.function::regprocedure,
+                             '$' || d.argument + 1, coalesce(t.relation::regclass::text, 'default'))
+    FROM howdah.declarations d LEFT JOIN howdah.tables t ON t.relation = d.peer ORDER BY d.function::regprocedure::text;
 END $$;
 CALL howdah.make_exact('howdah.distribution_calls');
 

@@ -28,7 +28,8 @@ BEGIN
     FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped
     UNION
     -- Shards draw from no sequence.
-    SELECT format('default %s of column %s', expression, adnum) FROM pg_attrdef, pg_get_expr(adbin, adrelid) expression
+    SELECT format('default %s of column %s', howdah.as_written(expression), adnum)
+    FROM pg_attrdef, pg_get_expr(adbin, adrelid) expression
     WHERE adrelid = relation AND expression !~ 'nextval\(|howdah\.no_sequence\('
     UNION
     -- A failed concurrent build may leave an invalid index anywhere, but that of a partitioned table only lacks partitions.
@@ -43,7 +44,9 @@ BEGIN
     UNION
     -- A shard's foreign key refers to the shard that has the same id, and a pending one is the shell's alone.
     SELECT concat_ws(' ', 'constraint', conname,
-                     replace(pg_get_constraintdef(c.oid), format('REFERENCES %s(', c.confrelid::regclass),
+                     replace(CASE contype WHEN 'c' THEN howdah.as_written(pg_get_constraintdef(c.oid))
+                                          ELSE pg_get_constraintdef(c.oid) END,
+                             format('REFERENCES %s(', c.confrelid::regclass),
                              format('REFERENCES %s(', coalesce(target.relation, c.confrelid)::regclass)),
                      (SELECT 'disabled' FROM pg_trigger WHERE (tgconstraint, tgrelid) = (c.oid, c.conrelid) AND tgenabled = 'D'
                                                           AND howdah.is_distributed(shell) LIMIT 1))
@@ -52,12 +55,12 @@ BEGIN
     WHERE c.conrelid = traits.relation AND contype IN ('c', 'f', 'p', 'u', 'x') AND conname <> 'howdah_hash'
       AND (contype <> 'f' OR c.conrelid <> shell OR howdah.enforcement(c) <> 'pending')
     UNION
-    SELECT concat_ws(' ', 'trigger', replace(pg_get_triggerdef(oid), own, shown),
+    SELECT concat_ws(' ', 'trigger', howdah.as_written(replace(pg_get_triggerdef(oid), own, shown)),
                      CASE WHEN howdah.is_distributed(shell) THEN 'in state ' || tgenabled::text END)
     FROM pg_trigger WHERE tgrelid = relation AND tgtype & 1 = 1 AND NOT tgisinternal AND NOT howdah.is_own_function(tgfoid)
     UNION
-    SELECT concat_ws(' ', 'policy', polname, polcmd, polpermissive, polroles::regrole[], pg_get_expr(polqual, polrelid),
-                     pg_get_expr(polwithcheck, polrelid))
+    SELECT concat_ws(' ', 'policy', polname, polcmd, polpermissive, polroles::regrole[],
+                     howdah.as_written(pg_get_expr(polqual, polrelid)), howdah.as_written(pg_get_expr(polwithcheck, polrelid)))
     FROM pg_policy WHERE polrelid = relation;
 END $$;
 CALL howdah.make_exact('howdah.traits');

@@ -36,6 +36,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     opaque oid[];
     bodies text := '';
+    local_bodies text;
     source text;
     settings text[] := '{}';
 BEGIN
@@ -44,6 +45,8 @@ BEGIN
     END IF;
     IF opaque <> '{}' THEN
         bodies := howdah.sources(opaque);
+        local_bodies := (SELECT string_agg(l.result ->> 'text', ';') FROM howdah.local_code l JOIN pg_proc p ON p.oid = l.object
+                         WHERE l.kind = 'function' AND (p.oid = ANY (opaque) OR strpos(lower(bodies), lower(p.proname)) > 0));
         reads_clock := reads_clock OR howdah.mentions_clock(bodies) OR howdah.relations_read_clock(ARRAY(
             SELECT DISTINCT c.oid FROM regexp_matches(bodies, '"([^"]+)"|(\w+)', 'g') word, pg_class c
             WHERE c.relname = coalesce(word[1], lower(word[2]))::name), '{default,check,policy,trigger,rule}');
@@ -63,6 +66,9 @@ BEGIN
     settings := settings || CASE WHEN source ~* '\m(un)?listen\M' THEN ARRAY[NULL] END;
     RETURN json_build_object(
         'opaque', coalesce(opaque <> '{}', false) OR settings <> '{}' OR source ~ 'advisory|pg_notify|\mlo_|setval',
+        'draws', concat(bodies, local_bodies) ~* '\mnextval\s*\(' AND NOT howdah.commits(bodies),
+        'notifies', howdah.mentions_notification(bodies) AND NOT howdah.commits(bodies),
+        'takes_advisory_locks', bodies ~* '\mpg_(try_)?advisory_\w+\s*\(',
         'reads_clock', reads_clock, 'changes_roles', CASE WHEN bodies <> '' THEN howdah.role_changes_in(bodies) END,
         'changes_indexes', EXISTS (SELECT FROM unnest(opaque) f WHERE howdah.local_result('function', f) -> 'changes_indexes' = 'true'),
         'uses_sequences', source ~* '(next|curr|set|last)val',
@@ -267,6 +273,7 @@ DECLARE
                         WHEN p.prokind = 'a' THEN howdah.called_by('pg_proc', ARRAY[p.oid])
                         ELSE ARRAY[p.oid] END;
     interpreted oid[] := '{}';
+    delegation json := howdah.delegation_facts(p);
     -- CALL passes a procedure's output arguments too.
     arguments int := coalesce(CASE p.prokind WHEN 'p' THEN cardinality(p.proallargtypes) END, p.pronargs);
 BEGIN
@@ -285,8 +292,10 @@ BEGIN
                                -- As max does from PostgreSQL 18 on, which shows in its argument.
                                AND p.prorettype <> ALL (p.proargtypes),
         'extension', CASE WHEN p.oid >= 16384 THEN howdah.extension_of('pg_proc', p.oid) END,
-        'self_contained', interpreted = '{}', 'shadows', shadows, 'delegation', howdah.delegation_facts(p),
-        'needs_home', p.pronamespace = pg_my_temp_schema() OR CASE WHEN interpreted = '{}' THEN false ELSE howdah.sources(interpreted) ~*
+        'self_contained', interpreted = '{}', 'shadows', shadows, 'delegation', delegation,
+        'needs_home', p.pronamespace = pg_my_temp_schema() OR CASE WHEN interpreted = '{}' THEN false ELSE
+            regexp_replace(howdah.sources(interpreted), CASE WHEN delegation IS NULL THEN '^' ELSE 'nextval(\([^)]*\))?|(pg_)?notify' END,
+                           '', 'gi') ~*
             '(next|curr|set|last)val|\mpg_(?!catalog|sleep|typeof)|\m(to_)?reg(class|type|proc|role|namespace)|information_schema|set_config|\mlo_|\mnotify\M'
             END,
         'code', howdah.code_facts(parts, NULL));

@@ -107,7 +107,10 @@ CREATE FUNCTION howdah.relation_state(relation oid) RETURNS text LANGUAGE sql ST
 RETURN concat(relation::regclass, howdah.local_result('view', relation) - 'text',
               (SELECT ROW(t.key, t.colocation, ARRAY(SELECT id FROM howdah.global_indexes(t.relation) ORDER BY id))
                FROM howdah.tables t WHERE t.relation = relation_state.relation),
-              ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = relation AND attnum > 0 ORDER BY attnum));
+              ARRAY(SELECT concat(attname, pg_get_expr(adbin, adrelid), attidentity,
+                                  CASE WHEN attidentity <> '' THEN pg_get_serial_sequence(relation::regclass::text, attname) END)
+                    FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+                    WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped ORDER BY attnum));
 
 -- A view's copies are made with its owner's rights, and so they need the schemas that it names.
 CREATE FUNCTION howdah.may_be_copied(view pg_class, below oid[]) RETURNS boolean LANGUAGE sql STABLE

@@ -1,12 +1,15 @@
 -- Commands on roles and databases fire no event trigger. What a DO block or a function did to them is found by
 -- comparing two surveys.
 
+CREATE FUNCTION howdah.commits(source text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN source ~* '\m(commit|rollback)(\s+and\s+(no\s+)?chain)?\s*;';
+
 -- The planner's enum `RoleChanges` for code with this source.
 CREATE FUNCTION howdah.role_changes_in(source text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     code text := regexp_replace(source, '--[^\n]*', '', 'g');
     is_dynamic boolean := code ~* '\mexecute\M';
-    commits boolean := code ~* '\m(commit|rollback)(\s+and\s+(no\s+)?chain)?\s*;';
+    commits boolean := howdah.commits(code);
     start text := '(^|\m(begin|then|else|loop)\M|' || CASE WHEN is_dynamic THEN '[;''$])\s*' ELSE ';)\s*' END;
 BEGIN
     IF code ~* (start || '((create|alter|drop)\s+(role|user|group|database)\s|(grant|revoke)\s)') THEN
