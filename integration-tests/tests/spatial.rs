@@ -3,6 +3,7 @@
 use crate::joins::{steps, total};
 use howdah_integration_tests::{ClusterOptions, Comparison, Twins};
 
+const GRID: &str = "howdah_grid";
 const ZONES: u64 = 300;
 const SITES: u64 = 20_000;
 const JOINS: [&str; 5] = [
@@ -53,4 +54,34 @@ async fn spatial_queries_use_the_index_and_the_cores() {
     }
     let (plan, _) = run(&mut both, "SELECT id, ST_SRID(geom) FROM zones WHERE id % 2 = 0").await;
     assert!(plan.contains("Seq Scan") && !plan.contains(PARALLEL), "{plan}");
+}
+
+#[tokio::test]
+async fn joins_through_a_grid_equal_postgres() {
+    let twins = Twins::start().await;
+    let mut both = twins.connect().await;
+    both.execute(include_str!("spatial/shapes.sql")).await;
+    for sql in include_str!("spatial/grid.sql").lines().filter(|line| !line.starts_with("--")) {
+        let (plan, _) = run(&mut both, sql).await;
+        assert!(plan.contains(GRID), "{sql}\n{plan}");
+    }
+    // It may not drop the rows that an outer join keeps, or show its own columns.
+    both.execute(
+        "SELECT s.id, d.id FROM spots s LEFT JOIN districts d ON ST_Intersects(d.shape, s.place);
+         SELECT j FROM (spots s (n) JOIN districts d ON d.shape && s.place) j WHERE id = 2;
+         SELECT to_jsonb(s) ->> 'id', d FROM spots s JOIN districts d ON d.shape && s.place WHERE d.id > 0",
+    )
+    .await;
+
+    // An index pays for a few shapes, and not for many.
+    both.execute("CREATE INDEX ON things USING gist (shape); SET max_parallel_workers_per_gather = 0").await;
+    both.execute(
+        "INSERT INTO things SELECT n, 0, ST_Point(n, n % 100) FROM generate_series(2000, 9000) n; ANALYZE things",
+    )
+    .await;
+    for (last, expected) in [(0, "things_shape_idx"), (150, GRID)] {
+        let sql = format!("SELECT a.id, t.id FROM areas a JOIN things t ON a.shape && t.shape WHERE a.id < {last}");
+        let (plan, _) = run(&mut both, &sql).await;
+        assert!(plan.contains(expected), "{sql}\n{plan}");
+    }
 }

@@ -303,6 +303,7 @@ pub(crate) struct Ordering {
     pub has_own_operators: bool,
     /// The quoted schema of PostGIS, if the column is a geometry. Its bounds are then a box.
     pub postgis: Option<String>,
+    pub has_spatial_index: bool,
 }
 
 impl Column {

@@ -22,7 +22,7 @@ pub const REPORTED: [&str; 13] = [
     "TimeZone",
 ];
 /// What else the coordinator needs to know.
-pub const OBSERVED: [&str; 11] = [
+pub const OBSERVED: [&str; 12] = [
     "array_nulls",
     "default_transaction_isolation",
     "extra_float_digits",
@@ -31,6 +31,7 @@ pub const OBSERVED: [&str; 11] = [
     "howdah.max_shard_size",
     "idle_in_transaction_session_timeout",
     "idle_session_timeout",
+    "max_parallel_workers_per_gather",
     "role",
     "search_path",
     "statement_timeout",

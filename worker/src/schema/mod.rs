@@ -53,6 +53,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "appending",
     "seals",
     "aggregates",
+    "grid",
     "session",
     "decisions",
     "moves",

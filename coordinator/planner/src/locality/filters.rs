@@ -2,10 +2,10 @@
 //!
 //! A test that no NULL passes bounds its column as a pin does, so it travels along the same edges.
 
-use super::Flow;
 use super::flow::filters;
 use super::pins::{Pinner, compared_pairs, has_star};
 use super::positions::{cast, collated, widest};
+use super::{Flow, Overlap};
 use crate::analysis::{Condition, ItemId, Meaning, Query, Sharded, Test as Form, Var, calls};
 use crate::facts::{Column, Name, Ordering};
 use crate::hash::oid;
@@ -14,23 +14,11 @@ use crate::skipping::{Check, ColumnTest, Comparison, Filter, Operand, Operator, 
 use crate::syntax::splice::sql;
 use crate::syntax::tree::{self, child, nodes};
 use pg_query::NodeEnum;
-use pg_query::protobuf::{AExpr, AExprKind, BoolExprType, FuncCall, NullTestType, a_const::Val};
+use pg_query::protobuf::{AExpr, AExprKind, BoolExprType, NullTestType, a_const::Val};
 use std::collections::{BTreeSet, HashMap};
 
 /// A condition with more tests than this costs more to evaluate than it is likely to save.
 const MAX_TESTS: usize = 64;
-/// Each of these PostGIS functions is false unless the boxes of its first two arguments meet.
-const NEED_OVERLAP: [&str; 9] = [
-    "st_contains",
-    "st_containsproperly",
-    "st_coveredby",
-    "st_covers",
-    "st_crosses",
-    "st_intersects",
-    "st_overlaps",
-    "st_touches",
-    "st_within",
-];
 
 /// The filters on the shards of each table whose key has no pin.
 pub fn of(pinner: Pinner, flow: &Flow) -> HashMap<ItemId, Vec<Filter>> {
@@ -157,8 +145,8 @@ impl<'a> Reader<'_, 'a> {
                 let is_never_padded = self.pinner.query.items[self.sharded.key.item].nullable_from.is_none();
                 (is_never_padded && matches!(self.subject, Subject::Own)).then(|| leaf(column, Check::IsNull))
             }
+            _ if let Some(overlap) = Overlap::of(self.pinner.query, node) => self.overlap(overlap),
             NodeEnum::AExpr(test) => self.operation(test),
-            NodeEnum::FuncCall(call) => self.spatial_call(call),
             _ => None,
         }
     }
@@ -186,7 +174,6 @@ impl<'a> Reader<'_, 'a> {
             "=" => (Equal, Equal),
             ">=" => (AtLeast, AtMost),
             ">" => (Greater, Less),
-            "&&" if test.kind() == AExprKind::AexprOp => return self.overlap(left, right, None),
             _ => return None,
         };
         let either = |(a, b), operator, mirrored| self.compare(a, operator, b).or_else(|| self.compare(b, mirrored, a));
@@ -289,27 +276,15 @@ impl<'a> Reader<'_, 'a> {
         sql!["CASE WHEN ", is_faithful, " THEN ", passes, " END"]
     }
 
-    fn spatial_call(self, call: &FuncCall) -> Option<Test> {
-        let mut overloads = calls::overloads(call, self.pinner.query.context.facts).peekable();
-        if overloads.peek().is_none() || !overloads.all(|function| function.extension.as_deref() == Some("postgis")) {
-            return None;
-        }
-        let arguments: Vec<_> = nodes(&call.args).collect();
-        match (tree::strings(&call.funcname).pop()?, &arguments[..]) {
-            (name, &[a, b]) if NEED_OVERLAP.contains(&name) => self.overlap(a, b, None),
-            ("st_dwithin", &[a, b, distance]) => self.overlap(a, b, Some(distance)),
-            _ => None,
-        }
-    }
-
-    /// A geometry column's box, which is its `low` bound, must come within `distance` of the other operand's.
-    fn overlap(self, a: &NodeEnum, b: &NodeEnum, distance: Option<&NodeEnum>) -> Option<Test> {
+    /// A geometry column's box, which is its `low` bound, must come within the distance of the other operand's.
+    fn overlap(self, overlap: Overlap) -> Option<Test> {
+        let [a, b] = overlap.operands;
         let (ordered @ (column, ordering), other) = self.column(a).zip(Some(b)).or(self.column(b).zip(Some(a)))?;
-        let plain = |node| self.pinner.independent(node).filter(|_| !matches!(node, NodeEnum::NamedArgExpr(_)));
+        let plain = |node| self.pinner.independent(node);
         let (postgis, other) = (ordering.postgis.as_deref()?, plain(other)?);
         let (own, shape) = (cast("low", &column.plain_type), cast(other.clone(), &column.plain_type));
         let call = |name: &str, argument: Sql| sql![postgis, ".", name, "(", argument, ")"];
-        let reach = match distance {
+        let reach = match overlap.distance() {
             Some(distance) => call("st_expand", sql![shape.clone(), ", ", cast(plain(distance)?, "pg_catalog.float8")]),
             None => shape.clone(),
         };

@@ -9,12 +9,14 @@
 mod driver;
 mod filters;
 mod flow;
+mod overlaps;
 pub mod pins;
 pub mod positions;
 mod restrictions;
 
 pub use driver::{Driver, is_unstable};
 pub use flow::{Flow, equalities, hash_alike, is_membership};
+pub use overlaps::{Overlap, OverlapKind};
 pub use restrictions::Restriction;
 
 use crate::analysis::{LevelId, Query, Term, Var};

@@ -159,7 +159,7 @@ impl<'q, 'a> Planner<'q, 'a> {
             if let Some(step) = locking::plan(self)? {
                 return Ok(step);
             }
-            return pushdown::plan(self).map_or_else(|| spread::plan(self), Ok);
+            return pushdown::plan(self).map_or_else(|| spread::plan(self), |step| spread::with_grid(self, step));
         }
         match query.levels[TOP].node {
             _ if has_inner_writes => with::plan(self),

@@ -24,6 +24,7 @@ CREATE FUNCTION howdah.ordering(a pg_attribute, t pg_type) RETURNS json LANGUAGE
 DECLARE
     collating text := nullif(a.attcollation, 0)::regcollation;
     postgis text;
+    has_spatial_index boolean := false;
     spelling text;
 BEGIN
     -- The common types need no look-up.
@@ -34,6 +35,10 @@ BEGIN
                 RETURN NULL;
             END IF;
             postgis := t.typnamespace::regnamespace;
+            has_spatial_index := EXISTS (
+                SELECT FROM pg_index i JOIN pg_opclass c ON c.oid = i.indclass[0]
+                WHERE i.indrelid = a.attrelid AND i.indkey[0] = a.attnum AND i.indisvalid AND i.indpred IS NULL
+                  AND c.opcname IN ('gist_geometry_ops_2d', 'spgist_geometry_ops_2d'));
         ELSIF NOT howdah.is_orderable(t) THEN
             RETURN NULL;
         ELSIF t.typtype = 'e' THEN
@@ -46,5 +51,5 @@ BEGIN
         'signature', hashtextextended(concat_ws(' ', quote_ident(a.attname), t.oid::regtype, collating, spelling), 0),
         'collation', collating, 
         'is_bytewise', collating IS NULL OR howdah.is_bytewise(a.attcollation), 'has_own_operators', t.oid >= 16384 AND t.typtype <> 'e',
-        'postgis', postgis);
+        'postgis', postgis, 'has_spatial_index', has_spatial_index);
 END $$;

@@ -2,17 +2,17 @@
 //!
 //! The inputs take the places of what moves, and the statement is then pushed down and merged like any other.
 
-use super::Subject;
 use super::anchor::Anchor;
 use super::placement::{Move, Placement};
 use super::search::Goal;
 use super::sources::{Unit, listed, used_columns};
-use crate::analysis::Query;
+use super::{Subject, grid};
+use crate::analysis::{ItemId, Query, Var};
 use crate::identifier;
-use crate::locality::pins::column_hash;
+use crate::locality::positions::column_hash;
 use crate::plan::{Access, Delivery, Input, Part, Sql, Step, Target};
 use crate::rewrite::relations;
-use crate::rungs::inputs::{numbered, replace_table};
+use crate::rungs::inputs::{filter, numbered, replace_table};
 use crate::rungs::insert::with_hash;
 use crate::rungs::{Planner, pushdown, run};
 use crate::syntax::splice::{Edits, sql};
@@ -25,18 +25,35 @@ pub fn assemble(subject: &Subject, placement: &Placement) -> Option<Step> {
     let (planner, query) = (subject.planner, subject.query);
     let (mut edits, mut on_shards) = (planner.edits.clone(), planner.on_shards.clone());
     for (index, moved) in placement.moves.iter().enumerate() {
-        for edits in [&mut edits, &mut on_shards] {
-            replace(query, moved, Part::Input(FIRST_MOVED + index).into(), edits)?;
+        let rows = || Sql::from(Part::Input(FIRST_MOVED + index));
+        replace(query, moved, rows(), None, &mut edits)?;
+        match placement.grid.filter(|grid| moved.unit.item(query) == Some(grid.boxed.item)) {
+            Some(grid) => {
+                grid.prepare(planner.pinner(), rows(), &|var| name_in_input(query, moved, var), &mut on_shards)?;
+                replace(query, moved, grid::BOXED.into(), Some(grid::NUMBER), &mut on_shards)?;
+            }
+            None => replace(query, moved, rows(), None, &mut on_shards)?,
         }
     }
     if let Some(pooled) = placement.pooled {
         let (item, table) = (pooled.key.item, pooled.table);
-        let renamed = relations::renamed_columns(query, item, table);
-        let list = listed(used_columns(query, item).into_iter().map(|column| renamed[column].clone()));
-        // With no `WHERE`, PostgreSQL can join through each shard's indexes.
-        let shard =
-            sql!["SELECT ", list, " FROM ", relations::scan(query, table, relations::shard_name(table), &edits)];
-        replace_table(query, item, table, Part::EachShard(shard).into(), &mut on_shards).ok()?;
+        let shard = read(planner, item, relations::shard_name(table))?;
+        let rows = match placement.grid {
+            // With no `WHERE`, PostgreSQL can join through each shard's indexes.
+            None => Part::EachShard(shard).into(),
+            Some(grid) => {
+                let shards = Part::EachShard(sql![shard, filter(planner, item, table)]);
+                grid.pairs(query, shards.into(), &used_columns(query, item))?
+            }
+        };
+        replace_table(query, item, table, rows, &mut on_shards).ok()?;
+    }
+    if let Some(grid) = placement.grid.filter(|grid| Move::of(&placement.moves, query, grid.boxed.item).is_none()) {
+        let (item, table) = (grid.boxed.item, query.table(grid.boxed.item)?);
+        let rows = read(planner, item, table.relation.qualified_name().into())?;
+        let name = |var: Var| Some(identifier(query.items[item].columns[var.column]));
+        grid.prepare(planner.pinner(), sql!["(", rows, filter(planner, item, table), ")"], &name, &mut on_shards)?;
+        replace_table(query, item, table, grid::BOXED.into(), &mut on_shards).ok()?;
     }
 
     let mut step = match placement.anchor {
@@ -54,7 +71,21 @@ pub fn assemble(subject: &Subject, placement: &Placement) -> Option<Step> {
     Some(step)
 }
 
-fn replace(query: &Query, moved: &Move, rows: Sql, edits: &mut Edits) -> Option<()> {
+/// Selects the columns of a table that the statement uses, under its names for them, from the relation of this name.
+fn read(planner: &Planner, item: ItemId, name: Sql) -> Option<Sql> {
+    let (query, table) = (planner.query, planner.query.table(item)?);
+    let renamed = relations::renamed_columns(query, item, table);
+    let list = listed(used_columns(query, item).into_iter().map(|column| renamed[column].clone()));
+    Some(sql!["SELECT ", list, " FROM ", relations::scan(query, table, name, planner.edits)])
+}
+
+fn name_in_input(query: &Query, moved: &Move, var: Var) -> Option<String> {
+    let position = moved.source.positions.iter().position(|&column| column == var.column)?;
+    Some(identifier(&input_columns(query, moved)[position]))
+}
+
+/// A subquery passes on the `extra` column of `rows` too, as a table does.
+fn replace(query: &Query, moved: &Move, rows: Sql, extra: Option<&str>, edits: &mut Edits) -> Option<()> {
     let level = match moved.unit {
         Unit::Table(item) => return replace_table(query, item, query.table(item)?, rows, edits).ok(),
         Unit::Level(level) => level,
@@ -68,17 +99,22 @@ fn replace(query: &Query, moved: &Move, rows: Sql, edits: &mut Edits) -> Option<
     let span = query.span_of_level(level)?;
     // A label inside the subquery would follow its replacement.
     edits.forget(span.clone());
-    edits.replace(span, sql!["SELECT ", listed(outputs.iter().enumerate().map(output)), " FROM ", rows, " AS result"]);
+    let list = listed(outputs.iter().enumerate().map(output).chain(extra.map(str::to_owned)));
+    edits.replace(span, sql!["SELECT ", list, " FROM ", rows, " AS result"]);
     Some(())
 }
 
-fn input(query: &Query, moved: &Move) -> Option<Input> {
+fn input_columns(query: &Query, moved: &Move) -> Vec<String> {
     let positions = &moved.source.positions;
-    let columns = match moved.unit {
+    match moved.unit {
         Unit::Table(item) if positions.is_empty() => vec![format!("howdah_row_{item}")],
         Unit::Table(item) => positions.iter().map(|&column| query.items[item].columns[column].to_owned()).collect(),
         Unit::Level(_) => numbered(positions.len().max(1)),
-    };
+    }
+}
+
+fn input(query: &Query, moved: &Move) -> Option<Input> {
+    let columns = input_columns(query, moved);
     let (source, probed) = (moved.source.step.clone(), moved.probed);
     let Some((position, var)) = moved.divided_by else {
         return Some(Input { source, columns, delivery: Delivery::Whole, probed });

@@ -4,16 +4,18 @@
 //! with it stays in place. Every other table or subquery is a query of its own (`sources`), which is cut down by the
 //! keys of its neighbours (`keys`), planned in the same way, and then repartitioned or broadcast (`placement`). The
 //! statement then is one that can be pushed down (`assembly`). `rewrites` offer other texts with the same answer, and
-//! `search` takes the one whose best placement costs least at these `prices`.
+//! `search` takes the one whose best placement costs least at these `prices`. A `spatial` join may take a `grid`.
 
 mod anchor;
 mod assembly;
+mod grid;
 mod keys;
 mod placement;
 mod prices;
 mod rewrites;
 mod search;
 mod sources;
+mod spatial;
 
 pub use prices::Strategy;
 
@@ -42,6 +44,19 @@ pub fn plan(planner: &Planner) -> Result<Step, PlanError> {
             Step::Spread { step: Box::new(planned.step), otherwise: Box::new(gathered) }
         }
         _ => gathered,
+    })
+}
+
+/// Improves on a read that is `pushed` down, if it would probe each shard for many geometries of a reference table.
+pub fn with_grid(planner: &Planner, pushed: Step) -> Result<Step, PlanError> {
+    let query = planner.query;
+    if spatial::joins(query).next().is_none() || !can_spread(query) {
+        return Ok(pushed);
+    }
+    let search = Search::new(planner, Prices::new(Strategy::chosen(query.context)?, query));
+    Ok(match search.improve(planner, Goal::Whole)?.filter(|planned| planned.has_grid) {
+        Some(planned) => Step::Spread { step: Box::new(planned.step), otherwise: Box::new(pushed) },
+        None => pushed,
     })
 }
 

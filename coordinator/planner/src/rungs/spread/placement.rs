@@ -1,9 +1,11 @@
 //! Decides, for one anchor, what moves and how, and prices that.
 
 use super::anchor::{self, Anchor, can_receive};
+use super::grid::Grid;
 use super::prices::{HASH, PROBE, READ, Size, Strategy};
 use super::search::{Found, Goal, Planned};
 use super::sources::{Source, Sources, Unit};
+use super::spatial::Whereabouts;
 use super::{Subject, assembly};
 use crate::analysis::{self, ItemId, LevelId, Query, Sharded, TOP, Test, Var, calls};
 use crate::estimate::values_among;
@@ -20,6 +22,8 @@ pub struct Placement<'n, 'a> {
     pub moves: Vec<Move>,
     /// The one table that stays, if each group reads its shards as one table. It then hashes each input only once.
     pub pooled: Option<Sharded<'a>>,
+    /// It joins the pooled table.
+    pub grid: Option<Grid<'a>>,
     cost: f64,
     rows: f64,
 }
@@ -33,14 +37,21 @@ pub struct Move {
     pub probed: Option<usize>,
 }
 
+impl Move {
+    /// The one that takes an item's place.
+    pub fn of<'m>(moves: &'m [Move], query: &Query, item: ItemId) -> Option<&'m Move> {
+        moves.iter().find(|moved| moved.unit.item(query) == Some(item))
+    }
+}
+
 /// The cheapest plan of a statement as it is written.
 pub fn best(subject: &Subject) -> Found<Planned> {
     let (query, anchors, sources) = (subject.query, anchor::all(subject), Sources::new(subject));
     let finish = |placement: &Placement| {
         let is_plain_table = |it: &Move| matches!(it.unit, Unit::Table(_)) && !it.source.is_reduced;
         let only_gathers = placement.anchor.is_none() && placement.moves.iter().all(is_plain_table);
-        let Placement { cost, rows, .. } = *placement;
-        Some(Planned { step: assembly::assemble(subject, placement)?, cost, rows, only_gathers })
+        let (&Placement { cost, rows, .. }, has_grid) = (placement, placement.grid.is_some());
+        Some(Planned { step: assembly::assemble(subject, placement)?, cost, rows, only_gathers, has_grid })
     };
     let mut placements = Vec::new();
     // If nothing has to move, no source needs to be planned.
@@ -108,7 +119,7 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
         };
         let is_whole =
             self.anchor.is_none_or(|it| it.columns.iter().all(is_divided) && it.on_shards != kept.is_empty());
-        Ok(is_whole.then(|| self.priced(moves, &kept)))
+        Ok(is_whole.then(|| self.priced(moves, &kept, &has_moved)))
     }
 
     fn keeps(&self, table: Sharded) -> bool {
@@ -156,7 +167,7 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
             && flow.edges().any(|(from, to)| to == var && is_outside(from) && anchor.driver.reaches(from))
     }
 
-    fn priced(&self, moves: Vec<Move>, kept: &[Sharded<'a>]) -> Placement<'n, 'a> {
+    fn priced(&self, moves: Vec<Move>, kept: &[Sharded<'a>], has_moved: &[bool]) -> Placement<'n, 'a> {
         let Subject { query, estimates, search, .. } = self.subject;
         let prices = &search.prices;
         let delivery = |it: &Move| match (self.anchor, it.divided_by) {
@@ -164,11 +175,12 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
             (_, None) => prices.broadcast(it.source.size),
             (_, Some(_)) => prices.partitioned(it.source.size),
         };
-        let inputs: f64 = moves.iter().map(|it| it.source.cost + delivery(it) + self.rescans(it)).sum();
+        let (spatial, grid) = Whereabouts { subject: self.subject, moves: &moves, kept, has_moved }.cheapest();
+        let inputs = spatial + moves.iter().map(|it| it.source.cost + delivery(it) + self.rescans(it)).sum::<f64>();
         let Some(anchor) = self.anchor else {
             // One group also makes all the joined rows.
             let cost = inputs + prices.step() + Size { rows: estimates.joined(TOP), width: self.width() }.moved();
-            return Placement { anchor: None, moves, pooled: None, cost, rows: estimates.result(TOP) };
+            return Placement { anchor: None, moves, pooled: None, grid: None, cost, rows: estimates.result(TOP) };
         };
 
         // Each shard hashes what is broadcast, and picks its own rows out of its group's part of the rest.
@@ -179,6 +191,7 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
         let shards = if anchor.on_shards { query.spread_of(anchor.driver.table.colocation).0 } else { prices.groups };
         let work = |copies: f64| repeated(copies) + self.finish(anchor, copies).0;
         let pooled = match *kept {
+            [only] if grid.is_some() => Some(only),
             [only] if can_pool(query, only) && (!moves.is_empty() || self.subject.goal != Goal::Whole) => {
                 // PostgreSQL has no statistics for the union of the shards, so it must be worth it.
                 let bar = prices.step() + estimates.stored(only.key.item) * READ / 2.0;
@@ -188,7 +201,7 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
         };
         let copies = if pooled.is_some() { prices.groups } else { shards };
         let (cost, rows) = (inputs + work(copies), self.finish(anchor, copies).1);
-        Placement { anchor: Some(anchor), moves, pooled, cost, rows }
+        Placement { anchor: Some(anchor), moves, pooled, grid, cost, rows }
     }
 
     /// The price of merging the rows of so many copies of the fragment, and the rows that then remain.
@@ -254,7 +267,7 @@ fn compares_for_equality(query: &Query, item: ItemId) -> bool {
 }
 
 /// An index look-up for each row would have to try every shard of a union.
-fn can_pool(query: &Query, table: Sharded) -> bool {
+pub fn can_pool(query: &Query, table: Sharded) -> bool {
     let item = table.key.item;
     let mut levels = std::iter::successors(Some(query.items[item].level), |&level| query.parent(level));
     levels.all(|level| !query.is_correlated(level)) && relations::system_columns(query, item).is_empty()

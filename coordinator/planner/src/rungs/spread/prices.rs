@@ -15,6 +15,11 @@ pub const READ: f64 = 0.05;
 pub const HASH: f64 = 0.1;
 /// Putting a row in an index, or finding one there.
 pub const PROBE: f64 = 1.0;
+/// Searching a spatial index, which compares a box with every entry of each page that it reads.
+pub const SPATIAL_PROBE: f64 = 20.0;
+/// Finding a row's cells and the boxes in them, and putting one box in a grid.
+pub const ROW_IN_GRID: f64 = 1.0;
+pub const BOX_IN_GRID: f64 = 10.0;
 /// Rows that all go to one group also leave the others idle.
 const GATHERED: f64 = 1.5;
 /// Outweighs any difference in rows.
@@ -61,11 +66,15 @@ pub struct Prices {
     pub strategy: Strategy,
     /// How many groups hold the statement's tables.
     pub groups: f64,
+    /// How many of a group's shards can be read at once.
+    pub processes: f64,
 }
 
 impl Prices {
     pub fn new(strategy: Strategy, query: &Query) -> Prices {
-        Prices { strategy, groups: query.sharded().map(|it| query.spread_of(it.colocation).1).fold(1.0, f64::max) }
+        let groups = query.sharded().map(|it| query.spread_of(it.colocation).1).fold(1.0, f64::max);
+        let helpers: u16 = query.context.setting("max_parallel_workers_per_gather").parse().unwrap_or_default();
+        Prices { strategy, groups, processes: f64::from(helpers) + 1.0 }
     }
 
     /// A strategy that is forced applies to tables of any size.

@@ -38,6 +38,7 @@ pub struct Planned {
     pub rows: f64,
     /// It does nothing that the last rung does not.
     pub only_gathers: bool,
+    pub has_grid: bool,
 }
 
 /// None where no right plan was found. The only errors are requests for facts.
@@ -104,7 +105,7 @@ impl<'s> Search<'s> {
             query if pushdown::may_yield_records(query) => Ok(None),
             query if query.sharded().next().is_none() => {
                 let (step, rows) = (home::plan(query, planner.edits), Estimates::new(query).result(0));
-                Ok(Some(Planned { step, cost: 0.0, rows, only_gathers: false }))
+                Ok(Some(Planned { step, cost: 0.0, rows, only_gathers: false, has_grid: false }))
             }
             _ => self.improve(planner, goal),
         });

@@ -9,7 +9,7 @@ mod partial;
 
 pub use ctes::inline_one as inline_ctes;
 
-use super::Subject;
+use super::{Subject, spatial};
 use crate::analysis::{Source, TOP};
 use block::Block;
 
@@ -26,7 +26,16 @@ pub fn candidates(subject: &Subject) -> Vec<String> {
         if let Some(block) = Block::of(subject, level) {
             texts.extend(decorrelate::candidates(&block));
             texts.extend(bundle::candidates(&block));
+            texts.extend(without_stars(&block));
         }
     }
     texts
+}
+
+/// A grid adds columns to the items that it joins, which no `*` may then show.
+fn without_stars(block: &Block) -> Option<String> {
+    let mut joined =
+        spatial::joins(block.query).filter(|it| it.condition.level == block.level).flat_map(|it| it.columns);
+    joined.find(|var| block.query.items[var.item].starred)?;
+    block.writer(&|var| block.name(var))?.statement(&block.joins)
 }
