@@ -176,10 +176,18 @@ CREATE FUNCTION howdah.create_scratch(key text, name text, columns text, indexed
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     grantee oid;
+    uncompressed text;
 BEGIN
     PERFORM howdah.check_key(key);
     PERFORM howdah.set_mode(key, 'reconcile');
-    EXECUTE format('CREATE UNLOGGED TABLE howdah.%I (%s) USING heap WITH (autovacuum_enabled = off)', name, columns);
+    EXECUTE format('CREATE UNLOGGED TABLE howdah.%I (%s) USING heap
+                    WITH (autovacuum_enabled = off, toast_tuple_target = 8160)', name, columns);
+    -- Compressing a long value takes longer than all else that is done with it.
+    SELECT string_agg(format('ALTER %I SET STORAGE EXTERNAL', attname), ', ') INTO uncompressed FROM pg_attribute
+    WHERE attrelid = format('howdah.%I', name)::regclass AND attstorage = 'x';
+    IF uncompressed IS NOT NULL THEN
+        EXECUTE format('ALTER TABLE howdah.%I %s', name, uncompressed);
+    END IF;
     IF indexed <> '' THEN
         -- A B-tree cannot hold long values.
         EXECUTE format('CREATE INDEX ON howdah.%I USING %s (%I)', name, (
