@@ -28,6 +28,9 @@ async fn they_equal_postgres_and_are_not_gathered() {
     for strategy in ["auto", "repartition"] {
         compare_lines(&mut both, strategy, statements()).await;
     }
+    // Without ORDER BY, the rows still come in their window's order.
+    let numbered = both.howdah.execute("SELECT row_number() OVER (ORDER BY site) FROM readings").await.lines();
+    assert!(numbered.into_iter().eq((1..=3000).map(|place| place.to_string())));
     for sql in statements().filter(|sql| !sql.ends_with("-- gathered") && !sql.ends_with("-- fails")) {
         let steps = steps(&mut both.howdah, sql).await;
         let last = steps.iter().find(|step| step["Node Type"] == "Gather");
@@ -44,6 +47,8 @@ async fn many_groups_are_divided_without_being_told() {
         "SELECT token, count(*) FROM readings GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 3",
         "SELECT count(DISTINCT token), max(fine) FROM readings",
         "SELECT max(place) FROM (SELECT rank() OVER (PARTITION BY small ORDER BY id) AS place FROM readings) ranked",
+        "SELECT id, rank() OVER (PARTITION BY id / 100 ORDER BY token) FROM readings ORDER BY 2, 1 LIMIT 3",
+        "SELECT id, sum(small) OVER (ORDER BY large, id) FROM readings ORDER BY token LIMIT 3",
     ] {
         both.execute(sql).await;
         let steps = steps(&mut both.howdah, sql).await;
@@ -52,6 +57,17 @@ async fn many_groups_are_divided_without_being_told() {
     let median = "SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY fine) FROM readings";
     both.execute(median).await;
     assert!(total(&steps(&mut both.howdah, median).await, "Rows Moved") < 10_000);
+    both.execute(
+        "PREPARE tails (float8, float8[]) AS SELECT percentile_cont($1) WITHIN GROUP (ORDER BY fine DESC),
+             percentile_disc($2) WITHIN GROUP (ORDER BY token) FROM readings",
+    )
+    .await;
+    for sql in
+        ["EXECUTE tails (0.9, '{0.25,0.75}')", "SELECT id, count(*) OVER () FROM readings ORDER BY token LIMIT 3"]
+    {
+        both.execute(sql).await;
+        assert!(total(&steps(&mut both.howdah, sql).await, "Rows Moved") < 10_000, "{sql}");
+    }
 
     // One bucket gets every row, and the other an empty scratch table.
     let skewed =

@@ -129,8 +129,19 @@ impl Generator {
             "stddev($)",
             "percentile_disc(0.5) WITHIN GROUP (ORDER BY $)",
             "percentile_cont(0.25) WITHIN GROUP (ORDER BY $)",
+            "percentile_disc(0.4) WITHIN GROUP (ORDER BY $ DESC) FILTER (WHERE $ <> 2)",
+            "(percentile_disc(ARRAY[0.7, 0.2, 1]) WITHIN GROUP (ORDER BY $))[1]",
+            "(8 * (percentile_cont(ARRAY[0, 0.375, 0.75]) WITHIN GROUP (ORDER BY $ DESC))[2])",
         ]);
         format!("{}::int", call.replace('$', value))
+    }
+
+    /// An `int` that does not depend on the order of rows that `order` cannot tell apart.
+    fn window(&mut self, value: &str, partition: &str, order: &str) -> String {
+        let call = self.pick(&["count(*)", "rank()", "sum($)", "avg($)", "max($)", "count($) FILTER (WHERE $ > 1)"]);
+        let partition = self.pick(&["", "", "", "PARTITION BY $", "PARTITION BY $ / 2"]).replace('$', partition);
+        let order = self.pick(&["", "ORDER BY $", "ORDER BY $ DESC", "ORDER BY $ NULLS FIRST"]).replace('$', order);
+        format!("{} OVER ({partition} {order})::int", call.replace('$', value))
     }
 
     fn select(&mut self, outer: &[String], depth: u32) -> String {
@@ -145,17 +156,16 @@ impl Generator {
         let (k, v, rows) =
             (self.column(&own), self.column(&own), format!("FROM {from} WHERE {}", conditions.join(" AND ")));
         let (aggregate, other) = (self.aggregate(&v), self.column(&own));
-        let select = match self.below(18) {
+        let select = match self.below(22) {
             0 | 1 | 8 => format!("SELECT {k} AS k, {aggregate} AS v {rows} GROUP BY 1"),
             2 | 9 => format!("SELECT min({k}) AS k, {aggregate} AS v {rows}"),
             3 => format!("SELECT {k} AS k, {aggregate} AS v {rows} GROUP BY ROLLUP ({k}, {other})"),
             10 => format!("SELECT {k} AS k, {aggregate} AS v {rows} GROUP BY {other}, {k} HAVING count(*) > 1"),
             4 => format!("SELECT DISTINCT {k} AS k, {v} AS v {rows}"),
             5 => format!("SELECT DISTINCT ON (1) {k} AS k, {v} AS v {rows} ORDER BY 1, 2"),
-            6 => {
-                let window = self.pick(&["count(*)", "rank()", "sum($)"]).replace('$', &k);
-                format!("SELECT {k} AS k, {window} OVER (PARTITION BY {v} ORDER BY {other})::int AS v {rows}")
-            }
+            6 | 11 => format!("SELECT {k} AS k, {} AS v {rows}", self.window(&k, &v, &other)),
+            12 => format!("SELECT {k} AS k, row_number() OVER (ORDER BY {other} DESC, {k})::int AS v {rows}"),
+            13 => format!("SELECT {k} / 2 AS k, {aggregate} AS v {rows} GROUP BY 1"),
             7 if depth > 0 => {
                 let inner = self.select(&own, depth - 1);
                 format!("SELECT {k} AS k, (SELECT count(*)::int FROM ({inner}) s) AS v {rows}")

@@ -42,6 +42,10 @@ impl Traits {
     }
 }
 
+/// The helpers that add up partial sums in their own type, and that widen a value as `avg` does.
+pub const SUM_FUNCTION: &str = "howdah.sum";
+pub const SUMMAND_FUNCTION: &str = "howdah.summand";
+
 /// Built-in functions that answer from the catalogs, the session or the server, by the start or the end of their names.
 const HOME_PREFIXES: &[&str] = &[
     "pg_",

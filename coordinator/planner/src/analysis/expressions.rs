@@ -35,7 +35,8 @@ impl<'a> Binder<'a> {
             _ => Vec::new(),
         };
         if let [.., schema, _] = name[..]
-            && ![HASH_FUNCTION, SHARD_FUNCTION].contains(&&*name.join("."))
+            && ![HASH_FUNCTION, SHARD_FUNCTION, calls::SUM_FUNCTION, calls::SUMMAND_FUNCTION]
+                .contains(&&*name.join("."))
         {
             self.checked(crate::check_schema(schema));
         }

@@ -16,6 +16,7 @@ use std::collections::HashMap;
 const DISTRIBUTED_ROWS: f64 = 100_000.0;
 const OTHER_ROWS: f64 = 1000.0;
 const ROWS_PER_VALUE: f64 = 10.0;
+const BUCKETS: f64 = 100.0;
 const WIDTH: f64 = 12.0;
 /// Keeps products finite.
 const MOST_ROWS: f64 = 1e18;
@@ -109,8 +110,7 @@ impl<'q, 'a> Estimates<'q, 'a> {
             [] => return self.joined(level),
             terms => terms.iter().map(|term| (term.var, term.node)).collect(),
         };
-        let vars = terms.into_iter().flat_map(|(var, node)| var.map_or_else(|| self.vars_in(node), |var| vec![var]));
-        self.combinations(vars.collect()).min(self.joined(level))
+        self.combinations_of(terms).min(self.joined(level))
     }
 
     /// The rows that a level gives.
@@ -140,7 +140,17 @@ impl<'q, 'a> Estimates<'q, 'a> {
     }
 
     pub fn combinations_in(&self, expressions: &[&NodeEnum]) -> f64 {
-        self.combinations(expressions.iter().flat_map(|node| self.vars_in(Some(node))).collect())
+        self.combinations_of(expressions.iter().map(|&node| (None, Some(node))).collect())
+    }
+
+    /// Each term is a column or else an expression, which has as many values as its columns unless it names a bucket.
+    fn combinations_of(&self, terms: Vec<(Option<Var>, Option<&NodeEnum>)>) -> f64 {
+        let is_bucket = |node: &NodeEnum| matches!(node, NodeEnum::FuncCall(call) if tree::strings(&call.funcname).last() == Some(&"width_bucket"));
+        let of_term = |(var, node): (Option<Var>, _)| var.map_or_else(|| self.vars_in(node), |var| vec![var]);
+        let (buckets, others): (Vec<_>, Vec<_>) =
+            terms.into_iter().partition(|(_, node)| node.is_some_and(|node| tree::contains(node, is_bucket)));
+        let combinations = self.combinations(others.into_iter().flat_map(of_term).collect());
+        (combinations * BUCKETS.powi(buckets.len() as i32)).min(MOST_ROWS)
     }
 
     /// How many values a column has before any condition.
@@ -154,7 +164,7 @@ impl<'q, 'a> Estimates<'q, 'a> {
             (Some(statistics), ..) => statistics.distinct,
             (_, Some(table), _) if table.relation.primary_key == [table.relation.columns[var.column].number] => rows,
             (.., Some(level)) => match query.levels[level].outputs.get(var.column).and_then(|output| output.node) {
-                Some(node) => self.combinations(self.vars_in(Some(node))),
+                Some(node) => self.combinations_in(&[node]),
                 None => rows,
             },
             _ => rows / ROWS_PER_VALUE,

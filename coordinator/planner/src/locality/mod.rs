@@ -19,20 +19,27 @@ pub use flow::{Flow, equalities, hash_alike, is_membership};
 pub use overlaps::{Overlap, OverlapKind};
 pub use restrictions::Restriction;
 
-use crate::analysis::{LevelId, Query, Term, Var};
+use crate::analysis::{Level, LevelId, Query, Term, Var};
 use crate::syntax::tree::nodes;
+use pg_query::NodeEnum;
 use pg_query::protobuf::WindowDef;
+
+/// A window's definition, and then those that it builds on.
+pub fn window_chain<'a>(level: &Level<'a>, window: &'a WindowDef) -> impl Iterator<Item = &'a WindowDef> {
+    // `OVER w` has a name, and `OVER (w …)` a name that it refers to.
+    let named = |name: &str| level.named_windows().find(|named| named.name == name);
+    std::iter::successors(Some(named(&window.name).unwrap_or(window)), move |window| named(&window.refname))
+}
+
+/// The items of a window's `PARTITION BY`.
+pub fn partitions<'a>(level: &Level<'a>, window: &'a WindowDef) -> impl Iterator<Item = &'a NodeEnum> {
+    window_chain(level, window).flat_map(|window| nodes(&window.partition_clause))
+}
 
 /// Whether each of a level's groups and windows holds only one value of a column.
 pub fn groups_by(query: &Query, level: LevelId, var: Option<Var>) -> bool {
     let own = &query.levels[level];
-    let named = || own.named_windows();
-    let partitions_by = |window: &&WindowDef| {
-        // `OVER w` has a name, and `OVER (w …)` a name that it refers to.
-        let first = named().find(|named| named.name == window.name).unwrap_or(window);
-        let mut chain = std::iter::successors(Some(first), |window| named().find(|named| named.name == window.refname));
-        var.is_some() && chain.any(|window| nodes(&window.partition_clause).any(|node| query.var(node) == var))
-    };
+    let partitions_by = |window: &&WindowDef| var.is_some() && partitions(own, window).any(|it| query.var(it) == var);
     (!own.is_grouped() || includes(&own.group, var)) && own.windows.iter().all(partitions_by)
 }
 

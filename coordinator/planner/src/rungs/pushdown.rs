@@ -27,7 +27,10 @@ pub fn divided(planner: &Planner, drivers: &[Driver], is_spread: bool) -> Option
     match whole_groups.next() {
         Some(driver) if !may_yield_records(query) => merge_rows::plan(planner, driver),
         Some(_) => None,
-        None => aggregates::plan(planner, drivers.first()?, is_spread),
+        None => {
+            let driver = drivers.first()?;
+            aggregates::plan(planner, driver, is_spread).or_else(|| aggregates::regroup::plan(planner, driver))
+        }
     }
 }
 

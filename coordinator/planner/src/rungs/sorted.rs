@@ -35,7 +35,7 @@ fn merge(select: &SelectStmt, limit: &Limit, names: &[String], width: usize, sor
     })
 }
 
-fn sort_key(column: usize, sort: &NodeEnum) -> Option<SortKey> {
+pub fn sort_key(column: usize, sort: &NodeEnum) -> Option<SortKey> {
     let NodeEnum::SortBy(sort) = sort else { return None };
     let is_descending = sort.sortby_dir() == SortByDir::SortbyDesc;
     let has_nulls_first = match sort.sortby_nulls() {

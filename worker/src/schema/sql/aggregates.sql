@@ -39,10 +39,8 @@ BEGIN
                        part.type, replace(part.type, 'float4', 'float8'));
     END LOOP;
     FOR part IN SELECT unnest('{float8,interval}'::text[]) AS type LOOP
-        -- The first converts as percentile_cont does. The second picks the value that stands for a side of its range.
-        EXECUTE format('CREATE FUNCTION howdah.continuous(%1$s) RETURNS %1$s IMMUTABLE PARALLEL SAFE RETURN $1;
-                        CREATE FUNCTION howdah.nearest(%1$s, %1$s, %1$s) RETURNS %1$s IMMUTABLE PARALLEL SAFE
-                        RETURN CASE WHEN $1 < $3 THEN $2 ELSE $1 END', part.type);
+        -- It converts as percentile_cont does.
+        EXECUTE format('CREATE FUNCTION howdah.continuous(%1$s) RETURNS %1$s IMMUTABLE PARALLEL SAFE RETURN $1', part.type);
     END LOOP;
 END $$;
 
@@ -70,12 +68,67 @@ RETURNS float8 IMMUTABLE PARALLEL SAFE
 RETURN CASE WHEN is_sample AND is_root THEN float8_stddev_samp(moments) WHEN is_sample THEN float8_var_samp(moments)
             WHEN is_root THEN float8_stddev_pop(moments) ELSE float8_var_pop(moments) END;
 
--- Whether a value that occurs `weight` times, and has the rank `last` at its last, is one that a percentile needs.
-CREATE FUNCTION howdah.holds_rank(weight int8, last int8, total int8, fraction float8, is_continuous bool)
-RETURNS bool IMMUTABLE PARALLEL SAFE
-RETURN CASE WHEN is_continuous
-            THEN last > floor(fraction * (total - 1)) AND last - weight <= ceil(fraction * (total - 1))
-            ELSE greatest(ceil(fraction * total), 1) BETWEEN last - weight + 1 AND last END;
+-- A hash on which equal values agree in every group. It is 0 for a type that is not known to have one.
+-- The CASE gives the type below a domain, and spares evaluating the value twice.
+DO $$
+BEGIN
+    EXECUTE format('CREATE FUNCTION howdah.any_hash(value anyelement) RETURNS int LANGUAGE sql STABLE PARALLEL SAFE AS %L',
+        format('SELECT CASE WHEN pg_catalog.pg_typeof(CASE WHEN false THEN value END)::pg_catalog.oid
+                                 OPERATOR(pg_catalog.=) ANY (%L) THEN pg_catalog.hash_record(ROW(value)) ELSE 0 END',
+               ARRAY(SELECT unnest(ARRAY[oid, typarray]) FROM pg_type WHERE oid = ANY (
+                   '{bool,int2,int4,int8,float4,float8,numeric,text,varchar,bpchar,name,bytea,date,time,timetz,timestamp,
+                     timestamptz,interval,uuid,inet,cidr,macaddr,jsonb}'::regtype[]))));
+END $$;
+
+-- Moves a percentile's fractions a little. One that is out of range stays so, for the percentile to refuse.
+CREATE FUNCTION howdah.nudged(fraction float8, margin float8) RETURNS float8 IMMUTABLE PARALLEL SAFE
+RETURN CASE WHEN fraction BETWEEN 0 AND 1 THEN least(greatest(fraction + margin, 0), 1) ELSE fraction END;
+
+CREATE FUNCTION howdah.nudged(fractions float8[], margin float8) RETURNS float8[] IMMUTABLE PARALLEL SAFE
+RETURN ARRAY(SELECT howdah.nudged(fraction, margin) FROM unnest(fractions) fraction);
+
+-- The ranks, in order and from 1, of the values that percentiles need. A continuous one needs two, which may be the same.
+CREATE FUNCTION howdah.ranks(fractions float8[], total int8, is_continuous bool) RETURNS int8[]
+IMMUTABLE STRICT PARALLEL SAFE
+RETURN ARRAY(SELECT rank::int8 FROM unnest(fractions) fraction,
+                 unnest(CASE WHEN is_continuous
+                             THEN ARRAY[floor(fraction * (total - 1)) + 1, ceil(fraction * (total - 1)) + 1]
+                             ELSE ARRAY[greatest(ceil(fraction * total), 1)] END) rank
+             WHERE fraction IS NOT NULL ORDER BY 1);
+
+-- Whether a value that occurs `weight` times, and has the rank `last` at its last, has one of these ranks.
+CREATE FUNCTION howdah.holds_any(weight int8, last int8, ranks int8[]) RETURNS bool IMMUTABLE PARALLEL SAFE
+RETURN width_bucket(last, ranks) > width_bucket(last - weight, ranks);
+
+-- Gives a list the dimensions and the bounds of another array.
+CREATE FUNCTION howdah.shaped(list anyarray, model float8[]) RETURNS anyarray
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    shaped ALIAS FOR $0;
+    starts int[] := ARRAY(SELECT array_lower(model, axis) FROM generate_series(1, array_ndims(model)) axis);
+    lengths int[] := ARRAY(SELECT array_length(model, axis) FROM generate_series(1, array_ndims(model)) axis);
+    at int[] := starts;
+BEGIN
+    IF starts IN ('{}', '{1}') THEN
+        RETURN list;
+    END IF;
+    shaped := array_fill(list[1], lengths, starts);
+    FOR place IN 1..cardinality(list) LOOP
+        CASE cardinality(at)
+            WHEN 1 THEN shaped[at[1]] := list[place];
+            WHEN 2 THEN shaped[at[1]][at[2]] := list[place];
+            WHEN 3 THEN shaped[at[1]][at[2]][at[3]] := list[place];
+            WHEN 4 THEN shaped[at[1]][at[2]][at[3]][at[4]] := list[place];
+            WHEN 5 THEN shaped[at[1]][at[2]][at[3]][at[4]][at[5]] := list[place];
+            ELSE shaped[at[1]][at[2]][at[3]][at[4]][at[5]][at[6]] := list[place];
+        END CASE;
+        FOR axis IN REVERSE cardinality(at)..1 LOOP
+            at[axis] := starts[axis] + (at[axis] - starts[axis] + 1) % lengths[axis];
+            EXIT WHEN at[axis] > starts[axis];
+        END LOOP;
+    END LOOP;
+    RETURN shaped;
+END $$;
 
 CREATE FUNCTION howdah.between_ranks(total int8, fraction float8) RETURNS float8 IMMUTABLE PARALLEL SAFE
 RETURN fraction * (total - 1) - floor(fraction * (total - 1));

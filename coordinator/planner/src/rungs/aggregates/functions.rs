@@ -1,66 +1,29 @@
 //! What the shards return for each aggregate, and how that gives PostgreSQL's own result, type and scale.
 
+use super::parts::{self, Divisible, Merge, Operands, quotient, widened};
 use super::split::{Role, Split};
 use crate::analysis::{TOP, calls};
 use crate::plan::Sql;
 use crate::syntax::splice::sql;
-use crate::syntax::tree::{self, child, nodes};
+use crate::syntax::tree::{self, nodes};
 use pg_query::protobuf::FuncCall;
 
 const ERROR_RATE: &str = "howdah.count_distinct_error_rate";
-
-/// A call, as the shards can repeat it with other functions.
-struct Operands {
-    arguments: Vec<Sql>,
-    condition: Option<Sql>,
-}
-
-impl Operands {
-    fn call(&self, function: &str, arguments: impl Into<Sql>) -> Sql {
-        let filter = self.condition.clone().map(|condition| sql![" FILTER (WHERE ", condition, ")"]);
-        sql![function, "(", arguments, ")", filter.unwrap_or_default()]
-    }
-
-    /// The first argument, or NULL where the filter drops it.
-    fn value(&self) -> Sql {
-        match (self.arguments[0].clone(), self.condition.clone()) {
-            (value, Some(condition)) => sql!["CASE WHEN ", condition, " THEN ", value, " END"],
-            (value, None) => value,
-        }
-    }
-}
-
-fn widened(value: impl Into<Sql>) -> Sql {
-    sql!["howdah.summand(", value, ")"]
-}
-
-fn quotient(sum: &str, count: &str) -> String {
-    format!("({sum} OPERATOR(pg_catalog./) {count})")
-}
 
 impl Split<'_, '_, '_> {
     /// The expression that takes an aggregate's place.
     pub fn aggregate(&mut self, call: &FuncCall) -> Option<String> {
         let query = self.planner.query;
-        let whole = self.planner.on_shards.render(query.statement.filtered_call(call));
-        let Some(name) = calls::builtin(call, query.context.facts) else { return self.of_extension(call, whole) };
         let is_whole = !call.agg_distinct || self.counts_keys();
+        if let Some(divisible) = Divisible::of(query, call).filter(|it| is_whole || it.is_idempotent()) {
+            let edits = &self.planner.on_shards;
+            return divisible.combined(query, edits, &mut |state, merge| self.merged(state, &merge.function()));
+        }
+        let Some(name) = calls::builtin(call, query.context.facts) else { return self.of_extension(call) };
         match name {
             _ if !call.agg_order.is_empty() => None,
-            "min" | "max" | "bool_and" | "bool_or" | "every" | "bit_and" | "bit_or" | "range_agg" => {
-                Some(self.merged(whole, &format!("pg_catalog.{name}")))
-            }
-            "count" | "regr_count" if is_whole => Some(format!("coalesce({}, 0)", self.merged(whole, "howdah.sum"))),
-            "sum" if is_whole => Some(self.merged(whole, "howdah.sum")),
-            "count" | "sum" | "avg" if call.agg_distinct && !is_whole => self.of_distinct(name, call),
+            "count" | "sum" | "avg" if !is_whole => self.of_distinct(name, call),
             _ if call.agg_distinct => None,
-            "bit_xor" => Some(self.merged(whole, "pg_catalog.bit_xor")),
-            "avg" => {
-                let operands = self.operands(call)?;
-                let value = operands.arguments[0].clone();
-                let sum = self.merged(operands.call("pg_catalog.sum", widened(value.clone())), "pg_catalog.sum");
-                Some(quotient(&sum, &self.merged(operands.call("pg_catalog.count", value), "pg_catalog.sum")))
-            }
             "variance" | "var_samp" | "var_pop" | "stddev" | "stddev_samp" | "stddev_pop" => self.spread(name, call),
             _ if name == "corr" || name.starts_with("covar_") || name.starts_with("regr_") => {
                 let operands = self.operands(call)?;
@@ -76,15 +39,8 @@ impl Split<'_, '_, '_> {
         format!("{function}({})", self.column(state, Role::State([format!("{function}("), ")".into()])))
     }
 
-    /// None unless they give the same each time that they are evaluated.
     fn operands(&self, call: &FuncCall) -> Option<Operands> {
-        let render = |node| self.render(node).filter(|_| !self.planner.query.traits_of(node).volatile);
-        let arguments: Vec<_> = nodes(&call.args).map(render).collect::<Option<_>>()?;
-        let condition = match child(&call.agg_filter) {
-            Some(node) => Some(render(node)?),
-            None => None,
-        };
-        (!arguments.is_empty()).then_some(Operands { arguments, condition })
+        Operands::of(self.planner.query, call, &self.planner.on_shards)
     }
 
     /// Shards can count their own keys, unless something divides their groups further.
@@ -97,7 +53,8 @@ impl Split<'_, '_, '_> {
     }
 
     fn of_distinct(&mut self, name: &str, call: &FuncCall) -> Option<String> {
-        let value = self.operands(call)?.value();
+        let operands = self.operands(call)?;
+        let value = operands.filtered(operands.arguments[0].clone());
         if let Some(bits) = self.register_bits().filter(|_| name == "count" && self.can_hash(call)) {
             let marks = self.column(sql!["howdah.sketch_mark(ROW(", value, format!("), {bits})")], Role::Values);
             return Some(format!("howdah.sketch_estimate(pg_catalog.array_agg(DISTINCT {marks}), {bits})"));
@@ -108,16 +65,12 @@ impl Split<'_, '_, '_> {
         }
         let mut counted = |function: &str, values: &str| {
             self.counted.push(format!("pg_catalog.{function}(DISTINCT {values})"));
-            format!("(part.d{})", self.counted.len())
+            format!("{}(part.d{})", Merge::Sum.function(), self.counted.len())
         };
         Some(match name {
-            "count" => format!("coalesce(howdah.sum{}, 0)", counted("count", &values)),
-            "sum" => format!("howdah.sum{}", counted("sum", &values)),
-            _ => {
-                let parts = [counted("sum", &widened(&*values).to_string()), counted("count", &values)];
-                let [sum, count] = parts.map(|part| format!("pg_catalog.sum{part}"));
-                quotient(&sum, &count)
-            }
+            "count" => parts::count(&counted("count", &values)),
+            "sum" => counted("sum", &values),
+            _ => quotient(&counted("sum", &widened(&*values).to_string()), &counted("count", &values)),
         })
     }
 
@@ -142,14 +95,15 @@ impl Split<'_, '_, '_> {
             ["exact", "inexact"].map(|it| sql!["howdah.", it, "(", operands.arguments[0].clone(), ")"]);
         let square = sql![exact.clone(), " OPERATOR(pg_catalog.*) ", exact.clone()];
         let sums = [("pg_catalog.count", exact.clone()), ("pg_catalog.sum", exact), ("pg_catalog.sum", square)];
-        let sums = sums.map(|(function, value)| self.merged(operands.call(function, value), "howdah.sum"));
+        let sums = sums.map(|(function, value)| self.merged(operands.call(function, value), &Merge::Sum.function()));
         let moments = self.merged(operands.call("howdah.moments", inexact), "howdah.all_moments");
         let (is_sample, is_root) = (!name.ends_with("_pop"), name.starts_with("stddev"));
         Some(format!("howdah.spread({}, {moments}, {is_sample}, {is_root})", sums.join(", ")))
     }
 
-    fn of_extension(&mut self, call: &FuncCall, whole: Sql) -> Option<String> {
+    fn of_extension(&mut self, call: &FuncCall) -> Option<String> {
         let query = self.planner.query;
+        let whole = self.planner.on_shards.render(query.statement.filtered_call(call));
         let mut overloads = calls::overloads(call, query.context.facts);
         let extension = overloads.next()?.extension.as_deref()?;
         if overloads.any(|other| other.extension.as_deref() != Some(extension)) || !call.agg_order.is_empty() {

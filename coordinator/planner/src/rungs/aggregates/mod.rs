@@ -3,7 +3,9 @@
 //! A few partial groups go to one group. Many are first combined within each group, and then divided by hash.
 
 mod functions;
+pub mod parts;
 mod percentiles;
+pub mod regroup;
 mod split;
 
 use super::insert::with_hash;
@@ -11,12 +13,13 @@ use super::spread::Strategy;
 use super::{Planner, inputs, merge_rows, pushdown, run};
 use crate::analysis::{TOP, Var};
 use crate::estimate::{Estimates, values_among};
-use crate::locality::pins::column_hash;
-use crate::locality::{Driver, groups_by, keeps_apart};
+use crate::locality::Driver;
+use crate::locality::positions::column_hash;
 use crate::plan::{Access, Delivery, Input, Part, Sql, Step, Target};
 use crate::syntax::clauses::Clauses;
 use crate::syntax::splice::sql;
 use crate::syntax::tree::nodes;
+use regroup::Key;
 use split::{Role, Split};
 
 /// More rows than this are worth a step of their own to keep them out of one group.
@@ -41,13 +44,12 @@ pub fn plan(planner: &Planner, driver: &Driver, is_spread: bool) -> Option<Step>
     }
     let scale = Scale::of(planner, driver);
     let is_hashable = |var: &Var| query.hashed_column(*var).is_some();
-    let mut groups = top.group.iter().filter_map(|term| term.var).filter(is_hashable);
-    let by_group = groups.clone().find(|&var| groups_by(query, TOP, Some(var))).filter(|_| scale.divides);
+    let by_group = scale.divides.then(|| Key::of(query)).flatten();
     // A coarser grouping set would count a value once for each finer one.
     let by_value = counted_column(planner).filter(|var| scale.divides && is_hashable(var) && !top.has_grouping_sets);
     // The groups are the better choice if they are many, because they can then be finished where they meet.
-    let has_few_groups = groups.next().is_none() || Estimates::new(query).groups(TOP) < FEW_ROWS;
-    let by_value = by_value.filter(|&var| Some(var) != driver.key && (has_few_groups || by_group.is_none()));
+    let has_few_groups = || Estimates::new(query).groups(TOP) < FEW_ROWS;
+    let by_value = by_value.filter(|&var| Some(var) != driver.key && (by_group.is_none() || has_few_groups()));
 
     let mut split = Split::new(planner, driver, &clauses);
     let by_value = by_value.filter(|_| split.register_bits().is_none());
@@ -68,16 +70,12 @@ pub fn plan(planner: &Planner, driver: &Driver, is_spread: bool) -> Option<Step>
         let position = split.columns.iter().position(|column| column.role == Role::Values);
         if let Some(position) = position.filter(|_| !split.counted.is_empty()) {
             let names = inputs::numbered(rows.columns.len()).into_iter().chain(split.counted_names()).collect();
-            let input = divided(planner, rows, position, var)?;
+            let input = divided(rows, &column_hash(&merge_rows::column_name(position), query.hashed_column(var)?));
             rows = inputs::whole(run(Target::Buckets, split.combined(part(), true), Access::Read, vec![input]), names);
         }
-    } else if let Some(var) = by_group {
-        let input = divided(planner, rows.clone(), split.position_of_group(var)?, var)?;
-        let edits = split.finished(part());
-        let in_buckets = |sql| run(Target::Buckets, sql, Access::Read, vec![input.clone()]);
-        if top.sort.is_empty() && !top.is_limited() && keeps_apart(query, TOP, Some(var)) {
-            return Some(in_buckets(edits.render_all()));
-        } else if let Some(step) = merge_rows::over(planner, &edits, &in_buckets) {
+    } else if let Some(key) = by_group {
+        let hash = key.hash(merge_rows::column_name(split.group_position(key.node)?).into());
+        if let Some(step) = key.finish(planner, &split.finished(part()), &divided(rows.clone(), &hash)) {
             return Some(step);
         }
     }
@@ -101,9 +99,8 @@ fn counted_column(planner: &Planner) -> Option<Var> {
     first.filter(|_| columns.all(|other| other == first))
 }
 
-fn divided(planner: &Planner, rows: Input, position: usize, var: Var) -> Option<Input> {
-    let hash: Sql = column_hash(&merge_rows::column_name(position), planner.query.hashed_column(var)?);
-    Some(Input { source: with_hash(rows.source, rows.columns.len(), &hash), delivery: Delivery::Partitioned, ..rows })
+fn divided(rows: Input, hash: &Sql) -> Input {
+    Input { source: with_hash(rows.source, rows.columns.len(), hash), delivery: Delivery::Partitioned, ..rows }
 }
 
 impl Scale {

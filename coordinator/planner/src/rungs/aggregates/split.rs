@@ -1,7 +1,7 @@
 //! Cuts a grouped query into what the shards select and what is made of that.
 
 use crate::analysis::labels::Unlabelled;
-use crate::analysis::{Meaning, TOP, Var, calls};
+use crate::analysis::{Meaning, TOP, calls};
 use crate::locality::Driver;
 use crate::plan::{Input, Sql};
 use crate::rewrite::keep_label;
@@ -58,6 +58,20 @@ fn name(position: usize) -> String {
 
 fn group_by(terms: impl Iterator<Item = String>) -> String {
     terms.reduce(|list, term| list + ", " + &term).map(|list| format!(" GROUP BY {list}")).unwrap_or_default()
+}
+
+/// The statement's `WITH`, a select list, and its `FROM` and `WHERE`.
+pub fn select_on_shards(planner: &Planner, clauses: &Clauses, list: Sql) -> Sql {
+    let edits = &planner.on_shards;
+    sql![edits.render_clauses(0..clauses.select + 1), " ", list, " ", edits.render_clauses(clauses.from..clauses.group)]
+}
+
+/// Drops the statement's `WITH`, and puts `source` in place of its clauses from `FROM` up to the token `end`.
+pub fn read_from(clauses: &Clauses, end: usize, source: Sql, edits: &mut Edits) {
+    for (span, sql) in [(0..clauses.select + 1, "SELECT".into()), (clauses.from..end, sql!["FROM ", source])] {
+        edits.forget(span.clone());
+        edits.replace(span, sql);
+    }
 }
 
 impl<'p, 'q, 'a> Split<'p, 'q, 'a> {
@@ -120,22 +134,13 @@ impl<'p, 'q, 'a> Split<'p, 'q, 'a> {
             && !computed().any(holds_another)
     }
 
-    /// The statement's `WITH`, a select list, and its `FROM` and `WHERE`.
-    pub fn select_on_shards(&self, list: Sql) -> Sql {
-        let (edits, clauses) = (&self.planner.on_shards, self.clauses);
-        sql![
-            edits.render_clauses(0..clauses.select + 1),
-            " ",
-            list,
-            " ",
-            edits.render_clauses(clauses.from..clauses.group)
-        ]
-    }
-
     pub fn on_shards(&self) -> Sql {
         let grouped = self.columns.iter().zip(1..).filter(|(column, _)| column.role.is_grouped());
         let list = Sql::join(self.columns.iter().map(|column| column.sql.clone()), ", ");
-        sql![self.select_on_shards(list), group_by(grouped.map(|(_, number): (_, usize)| number.to_string()))]
+        sql![
+            select_on_shards(self.planner, self.clauses, list),
+            group_by(grouped.map(|(_, number): (_, usize)| number.to_string()))
+        ]
     }
 
     /// Makes one of the partial groups that are alike. If it `counts`, what is counted follows the columns.
@@ -163,18 +168,8 @@ impl<'p, 'q, 'a> Split<'p, 'q, 'a> {
             true => sql![" ", edits.render_clauses(clauses.group..clauses.having)],
             false => group_by(self.groups.iter().map(|&(.., position)| name(position))).into(),
         };
-        for (span, sql) in
-            [(0..clauses.select + 1, "SELECT".into()), (clauses.from..clauses.having, sql!["FROM ", part, groups])]
-        {
-            edits.forget(span.clone());
-            edits.replace(span, sql);
-        }
+        read_from(clauses, clauses.having, sql![part, groups], &mut edits);
         edits
-    }
-
-    pub fn position_of_group(&self, var: Var) -> Option<usize> {
-        let query = self.planner.query;
-        self.groups.iter().find(|(node, ..)| query.meaning(node) == Some(Meaning::Column(var))).map(|group| group.2)
     }
 
     pub fn render(&self, node: &NodeEnum) -> Option<Sql> {
@@ -225,7 +220,7 @@ impl<'p, 'q, 'a> Split<'p, 'q, 'a> {
         Some(())
     }
 
-    fn group_position(&self, node: &NodeEnum) -> Option<usize> {
+    pub fn group_position(&self, node: &NodeEnum) -> Option<usize> {
         let query = self.planner.query;
         let mut alike =
             self.groups.iter().filter(|(group, ..)| std::mem::discriminant(*group) == std::mem::discriminant(node));

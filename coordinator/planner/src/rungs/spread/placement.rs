@@ -172,6 +172,10 @@ impl<'n, 'a> Placer<'_, 'n, '_, '_, 'a> {
         let prices = &search.prices;
         let delivery = |it: &Move| match (self.anchor, it.divided_by) {
             (None, _) => prices.gathered(it.source.size, matches!(it.unit, Unit::Table(_))),
+            // No strategy has a better way for the totals of a subquery.
+            (_, None) if it.source.size.rows <= 1.0 && matches!(it.unit, Unit::Level(_)) => {
+                prices.partitioned(it.source.size)
+            }
             (_, None) => prices.broadcast(it.source.size),
             (_, Some(_)) => prices.partitioned(it.source.size),
         };

@@ -89,6 +89,11 @@ impl<'s> Search<'s> {
         self.partial.borrow().contains(alias)
     }
 
+    /// Whether the statement at hand is the whole one, and not a query that it was cut into.
+    pub fn is_outermost(&self) -> bool {
+        self.depth.get() == 0
+    }
+
     /// Plans a query whose rows another reads.
     pub fn plan(&self, text: String, goal: Goal) -> Found<Rc<Planned>> {
         let key = (text, goal);

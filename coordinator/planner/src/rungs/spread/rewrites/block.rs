@@ -301,3 +301,33 @@ impl Joins {
         matches!(self, Joins::Item(own) if *own == item) || self.operands().iter().any(|operand| operand.has(item))
     }
 }
+
+/// The computed columns of a new subquery.
+pub struct Columns {
+    pub alias: String,
+    values: Vec<String>,
+}
+
+impl Columns {
+    pub fn new(alias: String) -> Self {
+        Columns { alias, values: Vec::new() }
+    }
+
+    /// Has the subquery select a value, and returns what the level calls that.
+    pub fn add(&mut self, value: String) -> String {
+        self.values.extend((!self.values.contains(&value)).then(|| value.clone()));
+        format!("{}.{}", self.alias, Columns::name(self.values.iter().take_while(|&known| *known != value).count()))
+    }
+
+    pub fn count(&self) -> usize {
+        self.values.len()
+    }
+
+    pub fn name(position: usize) -> String {
+        format!("howdah_p{}", position + 1)
+    }
+
+    pub fn labelled(&self) -> Vec<String> {
+        self.values.iter().enumerate().map(|(at, value)| format!("{value} AS {}", Columns::name(at))).collect()
+    }
+}

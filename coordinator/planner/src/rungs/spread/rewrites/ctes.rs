@@ -1,6 +1,6 @@
 //! Puts a CTE's query where it is read, so that it can be divided, or move, like any subquery.
 
-use crate::analysis::{Cte, Query};
+use crate::analysis::{Cte, Level, Query};
 use crate::identifier;
 use crate::syntax::splice::Edits;
 use crate::syntax::tree;
@@ -11,12 +11,14 @@ pub fn inline_one(query: &Query) -> Option<String> {
     query.ctes.iter().filter(|cte| can_inline(query, cte)).find_map(|cte| inline(query, cte))
 }
 
+/// Whether two evaluations could pick different rows, or add floats in different orders.
+pub fn may_vary(level: &Level) -> bool {
+    level.is_grouped() || level.is_limited() || level.is_distinct() || !level.windows.is_empty()
+}
+
 fn can_inline(query: &Query, cte: &Cte) -> bool {
     let Some(body) = cte.body.filter(|&body| !cte.recursive && !query.is_correlated(body)) else { return false };
-    // Two evaluations could pick different rows, or add floats in different orders.
-    let may_vary = query.levels[query.inside(body)]
-        .iter()
-        .any(|level| level.is_grouped() || level.is_limited() || level.is_distinct() || !level.windows.is_empty());
+    let may_vary = query.levels[query.inside(body)].iter().any(may_vary);
     let others = || query.ctes.iter().filter(|other| !std::ptr::eq(*other, cte));
     let is_captured = query.tables().any(|(item, table)| {
         query.is_inside(item, body)

@@ -6,11 +6,13 @@ mod ctes;
 mod decorrelate;
 mod pairs;
 mod partial;
+mod windows;
 
 pub use ctes::inline_one as inline_ctes;
 
 use super::{Subject, spatial};
 use crate::analysis::{Source, TOP};
+use crate::rungs::aggregates::regroup::Key;
 use block::Block;
 
 pub fn candidates(subject: &Subject) -> Vec<String> {
@@ -26,16 +28,18 @@ pub fn candidates(subject: &Subject) -> Vec<String> {
         if let Some(block) = Block::of(subject, level) {
             texts.extend(decorrelate::candidates(&block));
             texts.extend(bundle::candidates(&block));
+            texts.extend(windows::candidate(&block));
             texts.extend(without_stars(&block));
         }
     }
     texts
 }
 
-/// A grid adds columns to the items that it joins, which no `*` may then show.
+/// A grid adds columns to the items that it joins, and rows are regrouped by an expression only under known names.
 fn without_stars(block: &Block) -> Option<String> {
-    let mut joined =
-        spatial::joins(block.query).filter(|it| it.condition.level == block.level).flat_map(|it| it.columns);
-    joined.find(|var| block.query.items[var.item].starred)?;
+    let (query, level) = (block.query, block.level);
+    let is_regrouped = level == TOP && Key::of(query).is_some_and(Key::is_computed);
+    let is_changed = is_regrouped || spatial::joins(query).any(|join| join.condition.level == level);
+    query.items_of(level).find(|&item| is_changed && query.items[item].starred)?;
     block.writer(&|var| block.name(var))?.statement(&block.joins)
 }

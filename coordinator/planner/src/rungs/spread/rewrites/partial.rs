@@ -3,23 +3,20 @@
 //! The side is grouped by every column of it that the rest of the level uses, so each group meets the rows that each of
 //! its members would have met. The level's aggregates then combine the groups' results.
 
-use super::block::{Block, Writer};
+use super::block::{Block, Columns, Writer};
 use crate::analysis::{ItemId, Query, Var, calls};
 use crate::facts::Column;
-use crate::hash::oid;
 use crate::rewrite::keep_label;
-use crate::syntax::tree::{self, child, nodes, strings};
+use crate::rungs::aggregates::parts::Divisible;
+use crate::syntax::tree::{self, child, nodes};
 use pg_query::NodeEnum;
-use pg_query::protobuf::{AExprKind, FuncCall, a_const::Val};
+use pg_query::protobuf::FuncCall;
 use std::collections::BTreeSet;
-
-/// They give the same result however often a row is repeated, and are their own combining functions.
-const IDEMPOTENT: [&str; 7] = ["min", "max", "bool_and", "bool_or", "every", "bit_and", "bit_or"];
 
 pub struct Partial<'q, 'a> {
     query: &'q Query<'a>,
-    /// The aggregates that the side evaluates, with their names.
-    calls: Vec<(&'a FuncCall, &'a str)>,
+    /// The aggregates that the side evaluates.
+    calls: Vec<Divisible<'a>>,
     /// An outer join may put a row of NULLs in place of a group.
     is_padded: bool,
 }
@@ -35,7 +32,6 @@ impl<'q, 'a> Partial<'q, 'a> {
         let is_padded = members.iter().any(|&item| query.items[item].nullable_from.is_some());
         let mut partial = Partial { query, calls: Vec::new(), is_padded };
         for &call in &own.aggregates {
-            let name = calls::builtin(call, query.context.facts).filter(|_| call.agg_order.is_empty())?;
             let is_own = |node: &NodeEnum| {
                 let mut items = query.references_in(node).into_iter().map(|reference| reference.meaning.item());
                 items.all(|item| item.is_some_and(|item| members.contains(&item)))
@@ -43,12 +39,12 @@ impl<'q, 'a> Partial<'q, 'a> {
                     // Any other expression may be something for a row of NULLs.
                     && (!is_padded || call.agg_filter.is_none() && query.var(node).is_some())
             };
-            let is_idempotent = IDEMPOTENT.contains(&name);
-            let is_splittable = !call.agg_distinct && (is_idempotent || ["count", "sum", "avg"].contains(&name));
-            if is_splittable && operands_of(call).all(is_own) {
-                partial.calls.push((call, name));
-            } else if !is_idempotent && !call.agg_distinct {
-                return None;
+            let ignores_repeats = call.agg_distinct && call.agg_order.is_empty();
+            match Divisible::of(query, call) {
+                Some(divisible) if !call.agg_distinct && operands_of(call).all(is_own) => partial.calls.push(divisible),
+                Some(divisible) if divisible.is_idempotent() => {}
+                _ if ignores_repeats && calls::builtin(call, query.context.facts).is_some() => {}
+                _ => return None,
             }
         }
         Some(partial)
@@ -56,7 +52,7 @@ impl<'q, 'a> Partial<'q, 'a> {
 
     /// The expressions that only the side evaluates.
     pub fn operands(&self) -> Vec<&'a NodeEnum> {
-        self.calls.iter().flat_map(|&(call, _)| operands_of(call)).collect()
+        self.calls.iter().flat_map(|it| operands_of(it.call)).collect()
     }
 
     /// For a select list that starts with these columns. Without any, an empty side would still give a row.
@@ -69,66 +65,19 @@ impl<'q, 'a> Partial<'q, 'a> {
 
     /// Makes the level combine partial results, and returns the side's select list for them.
     pub fn split(&self, alias: &str, inside: &Writer, outside: &mut Writer) -> Option<Vec<String>> {
-        let statement = self.query.statement;
-        let mut parts: Vec<String> = Vec::new();
-        let mut part = |text: String| {
-            parts.extend((!parts.contains(&text)).then(|| text.clone()));
-            format!("{alias}.howdah_p{}", parts.iter().take_while(|&known| *known != text).count() + 1)
-        };
-        for &(call, name) in &self.calls {
-            let (span, argument) = (statement.filtered_call(call), nodes(&call.args).next());
-            let text = inside.edits.render(span.clone()).to_string();
-            let as_bigint = |sum: String| format!("CAST({sum} AS bigint)");
-            let combined = match name {
-                "count" if call.agg_star && self.is_padded => {
-                    as_bigint(format!("coalesce(pg_catalog.sum(coalesce({}, 1)), 0)", part(text)))
-                }
-                "count" => as_bigint(format!("coalesce(pg_catalog.sum({}), 0)", part(text))),
-                "sum" if self.is_small_integer(argument?)? => as_bigint(format!("pg_catalog.sum({})", part(text))),
-                "avg" => {
-                    let filter = inside.edits.render(statement.call(call).end..span.end);
-                    // The product widens `real` as `avg` does, and changes nothing else.
-                    let value = inside.expression(argument?)?;
-                    let sum = part(format!("pg_catalog.sum(({value}) OPERATOR(pg_catalog.*) 1) {filter}"));
-                    let count = part(format!("pg_catalog.count({value}) {filter}"));
-                    format!("(pg_catalog.sum({sum}) OPERATOR(pg_catalog./) pg_catalog.sum({count}))")
-                }
-                _ => format!("pg_catalog.{name}({})", part(text)),
-            };
-            outside.edits.replace(span, combined);
+        let mut columns = Columns::new(alias.to_owned());
+        for divisible in &self.calls {
+            let call = divisible.call;
+            let combined = divisible.combined(self.query, &inside.edits, &mut |state, merge| {
+                let part = columns.add(state.to_string());
+                // A row of NULLs counts as one.
+                let part = if call.agg_star && self.is_padded { format!("coalesce({part}, 1)") } else { part };
+                format!("{}({part})", merge.function())
+            })?;
+            outside.edits.replace(self.query.statement.filtered_call(call), combined);
             keep_label(self.query, call.location, &mut outside.edits);
         }
-        Some(parts.iter().zip(1..).map(|(text, number)| format!("{} AS howdah_p{number}", text.trim_end())).collect())
-    }
-
-    /// Whether a number is a `smallint` or an `integer`, the sum of whose sums would have another type than its sum.
-    fn is_small_integer(&self, node: &NodeEnum) -> Option<bool> {
-        let context = self.query.context;
-        let all = |operands: &mut dyn Iterator<Item = &NodeEnum>| {
-            let known: Option<Vec<_>> = operands.map(|operand| self.is_small_integer(operand)).collect();
-            Some(!known?.contains(&false))
-        };
-        let type_id = match (node, tree::constant(node)) {
-            (_, Some(Val::Ival(_))) => oid::INT4,
-            (_, Some(Val::Fval(number))) if number.fval.parse::<i32>().is_err() => oid::NUMERIC,
-            (NodeEnum::ParamRef(parameter), _) => context.parameter_type(parameter)?,
-            (NodeEnum::TypeCast(cast), _) => {
-                let name = cast.type_name.as_ref().filter(|name| name.array_bounds.is_empty())?;
-                context.facts.types.get(&calls::type_name(name))?.id
-            }
-            (NodeEnum::AExpr(it), _) if it.kind() == AExprKind::AexprOp => {
-                let name = crate::facts::Name::from_parts(&strings(&it.name));
-                let is_arithmetic =
-                    ["+", "-", "*", "/", "%"].contains(&&*name.name) && calls::is_standard(&name, context.facts);
-                return all(&mut [&it.lexpr, &it.rexpr].into_iter().filter_map(child)).filter(|_| is_arithmetic);
-            }
-            (NodeEnum::CoalesceExpr(it), _) => return all(&mut nodes(&it.args)),
-            (NodeEnum::CaseExpr(it), _) => return all(&mut nodes(&it.args).chain(child(&it.defresult))),
-            (NodeEnum::CaseWhen(it), _) => return self.is_small_integer(child(&it.result)?),
-            _ => self.query.origin(self.query.var(node)?)?.base_type,
-        };
-        let is_small = [oid::INT2, oid::INT4].contains(&type_id);
-        (is_small || [oid::INT8, oid::NUMERIC, oid::FLOAT4, oid::FLOAT8].contains(&type_id)).then_some(is_small)
+        Some(columns.labelled())
     }
 }
 
