@@ -2,7 +2,7 @@
 
 use super::bind::Binder;
 use super::calls;
-use crate::locality::pins::{HASH_FUNCTION, SHARD_FUNCTION};
+use crate::locality::positions::{HASH_FUNCTION, SHARD_FUNCTION};
 use crate::syntax::tree::{self, nodes, strings};
 use pg_query::NodeEnum;
 

@@ -12,8 +12,6 @@ use howdah_common::quote;
 use pg_query::NodeEnum;
 use pg_query::protobuf::{AExpr, AExprKind, BoolExprType, TypeCast, a_const::Val};
 
-pub use super::positions::{HASH_FUNCTION, SHARD_FUNCTION, column_hash, compared_hash, row_hash, stored_hash};
-
 /// Some values of a key.
 #[derive(Clone, Default)]
 pub struct Pin {

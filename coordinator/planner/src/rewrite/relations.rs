@@ -2,7 +2,7 @@
 
 use super::keep_label;
 use crate::analysis::{ItemId, Meaning, Query, Reference, Source, Table, Var};
-use crate::locality::pins::SHARD_FUNCTION;
+use crate::locality::positions::SHARD_FUNCTION;
 use crate::plan::{Part, Sql};
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tokens::Span;

@@ -3,7 +3,7 @@
 use super::{Planner, access, beside, row_ids};
 use crate::analysis::{Query, TOP};
 use crate::locality::Driver;
-use crate::locality::pins::row_hash;
+use crate::locality::positions::row_hash;
 use crate::plan::{CurrentOf, Fragment, Part, Step, Supplied};
 use crate::syntax::clauses::{Clauses, WriteClauses};
 use crate::syntax::splice::sql;

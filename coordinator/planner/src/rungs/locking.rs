@@ -5,7 +5,7 @@ use super::merge_rows::{Limit, column_name, direction};
 use super::stages::{self, Stages};
 use super::{Planner, beside, row_ids, run};
 use crate::analysis::{ItemId, Query, TOP, Term, Var};
-use crate::locality::pins::row_hash;
+use crate::locality::positions::row_hash;
 use crate::locality::{Driver, equalities};
 use crate::plan::{Access, Input, Locking, Part, Sql, Step, Supplied, Target};
 use crate::syntax::clauses::Clauses;

@@ -9,7 +9,7 @@ use crate::analysis::{Meaning, Sharded, TOP, Write};
 use crate::expand::defaults;
 use crate::facts::Column;
 use crate::locality::Driver;
-use crate::locality::pins::{row_hash, stored_hash};
+use crate::locality::positions::{row_hash, stored_hash};
 use crate::plan::{Access, Delivery, Input, Part, Sql, Step, Target};
 use crate::rewrite::relations::shard_name;
 use crate::syntax::clauses::WriteClauses;

@@ -2,7 +2,7 @@
 
 use crate::analysis::{Meaning, Query, Sharded, Table};
 use crate::facts::RelationKind;
-use crate::locality::pins::row_hash;
+use crate::locality::positions::row_hash;
 use crate::plan::Sql;
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tokens::Span;

@@ -6,7 +6,7 @@ use crate::expand::defaults;
 use crate::expand::insert::Insert;
 use crate::facts::{Column, GlobalIndex, Relation};
 use crate::indexed::Upsert;
-use crate::locality::pins::stored_hash;
+use crate::locality::positions::stored_hash;
 use crate::plan::{Part, Sql, Step, Supplied};
 use crate::rewrite::Supplies;
 use crate::rungs::insert::{has_volatile_tail, source_text, tail, tail_levels, with_projection};

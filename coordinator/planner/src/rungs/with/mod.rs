@@ -10,7 +10,7 @@ use super::stages::{self, Kept, Stages};
 use super::{Planner, inputs};
 use crate::analysis::{ItemId, LevelId, Query};
 use crate::expand::insert::Insert;
-use crate::locality::pins::row_hash;
+use crate::locality::positions::row_hash;
 use crate::plan::Step;
 use crate::rewrite::relations;
 use crate::syntax::clauses::WriteClauses;
