@@ -84,4 +84,6 @@ async fn joins_through_a_grid_equal_postgres() {
         let (plan, _) = run(&mut both, &sql).await;
         assert!(plan.contains(expected), "{sql}\n{plan}");
     }
+    let (plan, _) = run(&mut both, "SELECT true FROM areas a JOIN things t ON a.shape && t.shape LIMIT 3").await;
+    assert!(plan.contains("things_shape_idx"), "{plan}");
 }

@@ -8,7 +8,7 @@ use super::grid::Grid;
 use super::placement::{Move, can_pool};
 use super::prices::{BOX_IN_GRID, READ, ROW_IN_GRID, SPATIAL_PROBE};
 use super::sources::has_plain_references;
-use crate::analysis::{Condition, ItemId, Placement, Query, Sharded, Test, Var};
+use crate::analysis::{Condition, ItemId, LevelId, Placement, Query, Sharded, Test, Var};
 use crate::facts::Ordering;
 use crate::locality::Overlap;
 use crate::rungs::probes::joined_columns;
@@ -86,9 +86,17 @@ impl<'q, 'a> Whereabouts<'_, '_, 'q, 'a> {
         let [a, b] = join.columns;
         let by_pairs = self.rows(a.item) * self.rows(b.item) * READ;
         let work = [through_index(a, b), through_index(b, a)].into_iter().flatten().fold(by_pairs, f64::min);
+        let work = work * self.share_needed(join.condition.level);
         // A group's shards run in parallel, and its grid does not.
         let shards = self.kept.first().filter(|_| scanned.is_none()).map(|it| query.spread_of(it.colocation).0);
         work / shards.map_or(1.0, |shards| (shards / search.prices.groups).clamp(1.0, search.prices.processes))
+    }
+
+    /// Probing stops at a `LIMIT`, while a grid finds every pair first.
+    fn share_needed(&self, level: LevelId) -> f64 {
+        let (own, estimates) = (&self.subject.query.levels[level], &self.subject.estimates);
+        let needs_all = own.is_grouped() || own.is_distinct() || !own.sort.is_empty() || !own.windows.is_empty();
+        if needs_all { 1.0 } else { estimates.result(level) / estimates.joined(level) }
     }
 
     fn in_grid(&self, grid: &Grid) -> f64 {
