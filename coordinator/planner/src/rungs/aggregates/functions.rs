@@ -53,8 +53,7 @@ impl Split<'_, '_, '_> {
     }
 
     fn of_distinct(&mut self, name: &str, call: &FuncCall) -> Option<String> {
-        let operands = self.operands(call)?;
-        let value = operands.filtered(operands.arguments[0].clone());
+        let value = self.operands(call)?.value();
         if let Some(bits) = self.register_bits().filter(|_| name == "count" && self.can_hash(call)) {
             let marks = self.column(sql!["howdah.sketch_mark(ROW(", value, format!("), {bits})")], Role::Values);
             return Some(format!("howdah.sketch_estimate(pg_catalog.array_agg(DISTINCT {marks}), {bits})"));

@@ -110,11 +110,11 @@ impl Operands {
         sql![function, "(", arguments, ")", filter.unwrap_or_default()]
     }
 
-    /// A value, or NULL where the filter drops it.
-    pub fn filtered(&self, value: Sql) -> Sql {
-        match self.condition.clone() {
-            Some(condition) => sql!["CASE WHEN ", condition, " THEN ", value, " END"],
-            None => value,
+    /// The first argument, or NULL where the filter drops it.
+    pub fn value(&self) -> Sql {
+        match (self.arguments[0].clone(), self.condition.clone()) {
+            (value, Some(condition)) => sql!["CASE WHEN ", condition, " THEN ", value, " END"],
+            (value, None) => value,
         }
     }
 }

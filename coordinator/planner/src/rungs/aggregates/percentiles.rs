@@ -3,7 +3,6 @@
 //! A percentile lies between the least and the greatest of the shards' own. A first pass finds that *bracket*. In a
 //! second the shards return the values in it, each with its count, and the nearest values outside for all the others.
 
-use super::parts::Operands;
 use super::split::{Split, select_on_shards};
 use crate::analysis::{Query, TOP, calls};
 use crate::hash::{family, oid};
@@ -51,8 +50,8 @@ impl Split<'_, '_, '_> {
 
         let value = self.render(child(&sort.node)?)?;
         let value = if is_continuous { sql!["howdah.continuous(", value, ")"] } else { value };
-        let value = Operands::of(query, call, &self.planner.on_shards)?.filtered(value);
-        let weighted = self.weighted_values(&percentile, value);
+        let filter = child(&call.agg_filter).map_or(Some("true".into()), |node| self.render(node))?;
+        let weighted = self.weighted_values(&percentile, value, filter);
         self.percentiles.push(inputs::whole(weighted, vec!["value".into(), "weight".into()]));
         let own = query.statement.call(call);
         // `WITHIN GROUP (…)` follows, and then any `FILTER (…)`.
@@ -61,8 +60,9 @@ impl Split<'_, '_, '_> {
         Some((own.start..end, percentile.pick(Part::Input(self.percentiles.len()))))
     }
 
-    fn weighted_values(&self, percentile: &Percentile, value: Sql) -> Step {
-        let values = sql!["(", select_on_shards(self.planner, self.clauses, value), ") AS source (value)"];
+    fn weighted_values(&self, percentile: &Percentile, value: Sql, filter: Sql) -> Step {
+        let rows = select_on_shards(self.planner, self.clauses, sql![value, ", ", cast(filter, "boolean")]);
+        let values = sql!["(SELECT value FROM (", rows, ") AS source (value, counts) WHERE counts) AS source"];
         let own = pushdown::on_shards(self.planner, self.driver, percentile.own_brackets(values.clone()));
         let mut step = pushdown::on_shards(self.planner, self.driver, percentile.weighted(values));
         if let Step::Run(fragment) = &mut step {
