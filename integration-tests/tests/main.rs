@@ -4,6 +4,7 @@ mod aggregates;
 mod catalogs;
 mod check;
 mod citus;
+mod clients;
 mod coordinators;
 mod copy;
 mod crash;

@@ -1,5 +1,5 @@
-//! Brings notifications to a session that is idle. The home group has its channels, and its `NOTIFY` statements. A
-//! trigger notifies in the group of its shard, so the session listens to the same channels in every group.
+//! Brings notifications to a session that is idle. The home group has its channels, and is passed most notifications
+//! of code on shards. A `NOTIFY` in dynamic SQL stays in its shard's group, so the session listens in every group.
 
 use super::Session;
 use crate::executor::{Call, Formats, Holding, Origin, statement};

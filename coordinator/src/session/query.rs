@@ -187,7 +187,7 @@ impl Session {
             Box::pin(schema::after_administration(&mut self.executor)).await?;
         }
         if let Some(changes) = &effects.settings {
-            Box::pin(self.read_settings_after_query(changes, &portal.parameters)).await?;
+            Box::pin(self.read_settings_after_query(changes, portal)).await?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::executor::{Call, Holding, Origin, Reply, Settings, Work};
 use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
 use howdah_common::quote;
-use howdah_planner::plan::{Parameter, SettingChanges};
+use howdah_planner::plan::SettingChanges;
 use howdah_proto::tasks::Residue;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -28,9 +28,9 @@ pub struct ReadBack {
 }
 
 /// The words in a statement's strings and parameters that could name custom settings.
-fn names_in(text: &str, parameters: &[Parameter]) -> Vec<String> {
-    let strings = text.split('\'').skip(1);
-    let values = parameters.iter().filter_map(|parameter| std::str::from_utf8(parameter.value.as_ref()?).ok());
+fn names_in(portal: &Portal) -> Vec<String> {
+    let strings = portal.prepared.text.split('\'').skip(1);
+    let values = portal.parameters.iter().filter_map(|parameter| std::str::from_utf8(parameter.value.as_ref()?).ok());
     let words =
         strings.chain(values).flat_map(|text| text.split(|it: char| !it.is_alphanumeric() && !"_$.".contains(it)));
     let is_name = |word: &&str| {
@@ -72,15 +72,15 @@ impl Session {
     pub(super) async fn read_settings_after_query(
         &mut self,
         changes: &SettingChanges,
-        parameters: &[Parameter],
+        portal: &Portal,
     ) -> SqlResult<()> {
-        let bound = changes.parameters.iter().filter_map(|&index| parameters.get(index)?.value.as_deref());
+        let bound = changes.parameters.iter().filter_map(|&index| portal.parameters.get(index)?.value.as_deref());
         let mut names: Vec<_> =
             changes.names.iter().cloned().chain(bound.map(|name| String::from_utf8_lossy(name).into())).collect();
         let reads_all = changes.computed || !names.iter().all(|name| is_custom(name));
         if changes.computed {
             self.read_back.may_lack_names = true;
-            names.extend(names_in("", parameters).into_iter().chain(self.names_in_code().await?));
+            names.extend(names_in(portal).into_iter().chain(self.names_in_code().await?));
         }
         self.note_setting_change(true, true);
         self.read_settings(&names, reads_all).await
@@ -99,7 +99,7 @@ impl Session {
         if !portal.prepared.text.to_ascii_lowercase().contains("current_setting") {
             return Ok(());
         }
-        let mut names = names_in(&portal.prepared.text, &portal.parameters);
+        let mut names = names_in(portal);
         names.retain(|name| self.executor.settings.assignment(name).is_none());
         if !names.is_empty() {
             self.read_settings(&names, false).await?;

@@ -3,6 +3,7 @@
 mod catalogs;
 pub mod clock;
 pub mod code;
+mod draws;
 pub mod relations;
 
 use crate::analysis::{Placement, Query};
@@ -65,6 +66,7 @@ pub fn common<'a>(query: &Query<'a>, supplies: &Supplies) -> Result<Edits<'a>, P
         edits.replace(statement.call(call), Part::kept(stage));
     }
     clock::supply(query, supplies, &mut edits);
+    draws::redirect(query, &mut edits);
     catalogs::redirect_calls(query, &mut edits);
     let mut displaced = vec![false; query.items.len()];
     for (item, table) in query.tables() {

@@ -2,6 +2,7 @@
 
 use howdah_common::frame::backend;
 use howdah_integration_tests::{ClusterOptions, Comparison, Connection, Protocol, Twins};
+use std::time::Duration;
 
 const SHARDS: &str =
     "SELECT k, current_user, session_user, to_timestamp(k)::text, current_setting('app.tenant', true) FROM t";
@@ -51,7 +52,7 @@ async fn notifications_come_from_statements_and_from_triggers_on_any_shard() {
     sender
         .execute(
             "CREATE FUNCTION announce() RETURNS trigger LANGUAGE plpgsql
-                 AS $$ BEGIN PERFORM pg_notify('rows', NEW.k::text); RETURN NEW; END $$;
+                 AS $$ BEGIN EXECUTE format('NOTIFY %I, %L', 'rows', NEW.k); RETURN NEW; END $$;
              CREATE TRIGGER announce AFTER INSERT ON events FOR EACH ROW EXECUTE FUNCTION announce();
              CREATE FUNCTION subscribe(channel text) RETURNS void LANGUAGE plpgsql
                  AS $$ BEGIN EXECUTE format('LISTEN %I', channel); END $$",
@@ -87,4 +88,63 @@ async fn notifications_come_from_statements_and_from_triggers_on_any_shard() {
     twins.cluster.kill_postgres("worker-2").await;
     let ending = listener.receive_frame().await.unwrap();
     assert!(String::from_utf8_lossy(&ending).contains("FATAL"), "{ending:?}");
+}
+
+#[tokio::test]
+async fn sessions_keep_their_state_when_connections_run_short() {
+    const SESSIONS: usize = 60;
+    let twins =
+        start(ClusterOptions { pg_settings: vec!["max_connections=40".into()], ..ClusterOptions::default() }).await;
+    let mut keeper = twins.cluster.connect().await;
+    keeper.execute("CREATE TEMP TABLE kept AS SELECT 1 AS one; SELECT pg_advisory_lock(7)").await;
+
+    let mut sessions = Vec::new();
+    for key in 0..SESSIONS {
+        let mut session = twins.cluster.connect().await;
+        let id = session.value(&format!("INSERT INTO events (k) VALUES ({key}) RETURNING id")).await;
+        let other = session.value("SELECT setval('events_other_seq', nextval('events_other_seq') + 1000)").await;
+        sessions.push((session, id, other));
+    }
+    let crowd = sessions.iter_mut().enumerate().map(async |(number, (session, id, other))| {
+        for round in 0..3 {
+            let drawn = session.value("SELECT concat_ws(' ', currval('events_id_seq'), pg_catalog.lastval())").await;
+            assert_eq!(drawn, format!("{id} {other}"));
+            session.execute(&format!("SELECT set_config('app.tenant', '{number} {round}', false)")).await;
+            session.execute(&format!("BEGIN; SET LOCAL app.tenant = ''; SET app.round = {round}; COMMIT")).await;
+            let read = "SELECT current_setting('app.tenant') || current_setting('app.round') FROM t WHERE k = 2";
+            assert_eq!(session.value(read).await, format!("{number} {round}{round}"));
+        }
+    });
+    let keep = async {
+        for _ in 0..20 {
+            assert_eq!(keeper.value("SELECT one FROM kept").await, "1");
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    tokio::join!(futures::future::join_all(crowd), keep);
+    assert_eq!(keeper.value("SELECT pg_advisory_unlock(7)").await, "t");
+
+    for (session, ..) in &mut sessions {
+        let id = session.value("SELECT nextval('events_id_seq')").await;
+        assert_eq!(session.value("SELECT lastval()").await, id);
+    }
+    let (first, ..) = &mut sessions[0];
+    assert!(first.ask("DO 'BEGIN PERFORM lastval(); END'", Protocol::Simple).await.unwrap().is_refusal());
+    first.execute("SELECT lastval(); DISCARD SEQUENCES").await;
+    for session in [first, &mut twins.cluster.connect().await] {
+        assert_eq!(session.error("SELECT lastval()").await.code, "55000");
+        assert_eq!(session.error("SELECT currval('events_id_seq')").await.code, "55000");
+    }
+
+    // A function calls PostgreSQL's own, so from here on a session that has drawn keeps its connection.
+    let mut drawer = twins.cluster.connect().await;
+    drawer.execute("CREATE FUNCTION newest() RETURNS bigint LANGUAGE sql AS 'SELECT lastval()'").await;
+    let id = drawer.value("SELECT nextval('events_id_seq')").await;
+    sessions.clear();
+    for _ in 0..SESSIONS {
+        let mut session = twins.cluster.connect().await;
+        session.execute("SET app.tenant = 'a'").await;
+        sessions.push((session, String::new(), String::new()));
+    }
+    assert_eq!(drawer.value("SELECT newest()").await, id);
 }

@@ -92,9 +92,10 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WHERE found[1] NOT ILIKE 'howdah.%'
 $$;
 
+-- Whether any function may run the command NOTIFY.
 CREATE FUNCTION howdah.code_notifies() RETURNS boolean LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT EXISTS (SELECT FROM pg_proc WHERE oid >= 16384 AND pronamespace <> 'howdah'::regnamespace
-                                         AND coalesce(pg_get_function_sqlbody(oid), prosrc) ~* 'notify\M')
+                                         AND coalesce(pg_get_function_sqlbody(oid), prosrc) ~* '\mnotify\M')
 $$;
 
 -- The statement that does what the protocol's function call asks.
