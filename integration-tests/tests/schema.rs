@@ -66,6 +66,19 @@ async fn fault_of(both: &mut Comparison, sql: &str, expected: &str) -> Option<St
 }
 
 #[tokio::test]
+async fn tables_and_views_are_made_from_distributed_queries() {
+    let twins = Twins::start().await;
+    run_script(&twins, &mut twins.connect().await, "queries.sql").await;
+    let (client, connection) = tokio_postgres::connect(twins.cluster.url(), tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    for sql in
+        ["CREATE TABLE bound AS SELECT k FROM items WHERE k < $1", "SELECT k INTO TEMP b FROM items WHERE k < $1"]
+    {
+        assert_eq!(client.execute(sql, &[&4]).await.unwrap(), 3);
+    }
+}
+
+#[tokio::test]
 async fn shards_follow_their_shell_through_a_migration() {
     let twins = Twins::start().await;
     let mut both = twins.connect().await;
@@ -180,7 +193,6 @@ async fn what_cannot_be_done_right_is_refused_and_leaves_nothing() {
         "CREATE TRIGGER once AFTER UPDATE ON t EXECUTE FUNCTION nothing()",
         "CREATE TABLE heir () INHERITS (t)",
         "CREATE RULE never AS ON DELETE TO t DO INSTEAD NOTHING",
-        "CREATE MATERIALIZED VIEW m AS SELECT * FROM t",
         "DROP TRIGGER howdah_guard ON t",
         "SELECT create_distributed_table('odd', 'size')",
         "SELECT create_distributed_table('odd', 'k')",

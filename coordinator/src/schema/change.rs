@@ -43,7 +43,19 @@ pub struct Command {
     pub role: String,
 }
 
+/// A statement that has run at home, and nowhere else yet.
+pub struct Started {
+    tag: String,
+    begin: Call,
+    hints: Value,
+    grants_on_temporary: bool,
+}
+
 pub async fn run(executor: &mut Executor, statement: &Statement) -> SqlResult<String> {
+    start(executor, statement).await?.complete(executor, statement).await
+}
+
+pub async fn start(executor: &mut Executor, statement: &Statement) -> SqlResult<Started> {
     let alterations = reading::alterations(&statement.node)?;
     let moved = partitions::moved(&statement.node);
     let partition = relations::describe(executor, &relations::names(moved.map(|it| it.partition))).await?.pop();
@@ -74,18 +86,26 @@ pub async fn run(executor: &mut Executor, statement: &Statement) -> SqlResult<St
         "redefaulted": alterations.redefaulted,
         "partition": partition.map(|partition| partition.name),
     });
-    let report = end(executor, hints).await?;
-    if report.has_temporary || grants_on_temporary {
-        executor.note_temporary_objects();
-    } else if !report.commands.is_empty() || reading::is_global(&statement.node) {
-        let replacement = report.commands.first().and_then(|command| command.replacement.clone());
-        if let Some(sql) = replacement.or(reading::outside_home(statement)?) {
-            call_others(executor, begin).await?;
-            call_others(executor, Call::internal(sql)).await.map_err(explain_replay_failure)?;
+    Ok(Started { tag, begin, hints, grants_on_temporary })
+}
+
+impl Started {
+    /// Returns the statement's tag.
+    pub async fn complete(self, executor: &mut Executor, statement: &Statement) -> SqlResult<String> {
+        let Started { tag, begin, hints, grants_on_temporary } = self;
+        let report = end(executor, hints).await?;
+        if report.has_temporary || grants_on_temporary {
+            executor.note_temporary_objects();
+        } else if !report.commands.is_empty() || reading::is_global(&statement.node) {
+            let replacement = report.commands.first().and_then(|command| command.replacement.clone());
+            if let Some(sql) = replacement.or(reading::outside_home(statement)?) {
+                call_others(executor, begin).await?;
+                call_others(executor, Call::internal(sql)).await.map_err(explain_replay_failure)?;
+            }
+            finish(executor, report).await?;
         }
-        finish(executor, report).await?;
+        Ok(tag)
     }
-    Ok(tag)
 }
 
 /// Runs one statement that Howdah has written, with the client's rights.

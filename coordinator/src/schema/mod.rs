@@ -5,10 +5,11 @@
 
 mod block;
 mod calls;
-mod change;
 mod code;
+pub mod change;
 mod database;
 mod distribute;
+pub mod filling;
 mod global_index;
 mod index;
 mod maintenance;

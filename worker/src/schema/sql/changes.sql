@@ -4,7 +4,7 @@
 CREATE FUNCTION howdah.begin_change(key text, mode text, is_secret boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM howdah.check_key(key), howdah.set_mode(key, mode);
+    PERFORM howdah.check_key(key), howdah.set_mode(key, mode), set_config('howdah.created', '', true);
     IF is_secret THEN
         PERFORM set_config(name, value, true) FROM (VALUES
             ('log_min_messages', 'panic'), ('log_min_error_statement', 'panic'), ('log_statement', 'none'),

@@ -145,6 +145,7 @@ BEGIN
         END IF;
         IF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN
             replacement := howdah.empty_definition(object.relation);
+            PERFORM set_config('howdah.created', object.relation::text, true);
         ELSIF tag = 'CREATE TABLE' AND temporary THEN
             PERFORM howdah.switch_mode('reconcile');
             PERFORM howdah.set_read_guard(object.relation, false);
