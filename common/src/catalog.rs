@@ -63,7 +63,7 @@ pub enum Distribution {
     /// Rows go to shards as the co-location's [`Layout`] says.
     Sharded {
         colocation: ColocationId,
-        /// The key's column number in the home group.
+        /// The key's column number in the home group. 0 for a single-shard table.
         key: i16,
     },
 }

@@ -16,6 +16,15 @@ pub enum Layout {
         /// The shard that takes new rows. The last one if none is named.
         open: Option<ShardId>,
     },
+    /// There is one shard, and no key.
+    Single,
+}
+
+impl Layout {
+    /// Whether a column decides a row's position.
+    pub fn has_key(&self) -> bool {
+        matches!(self, Layout::Hash | Layout::Range(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

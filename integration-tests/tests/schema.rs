@@ -1,8 +1,9 @@
 //! DDL, distribution and reference tables, compared with one PostgreSQL and checked behind the workers.
 
+mod distribution;
 mod partitions;
 
-use howdah_integration_tests::{Cluster, Comparison, Protocol, Twins, url_of_database};
+use howdah_integration_tests::{Cluster, Comparison, Protocol, Twins, driver, url_of_database};
 use std::path::Path;
 
 const MIGRATION: &str = include_str!("schema/migration.sql");
@@ -69,8 +70,7 @@ async fn fault_of(both: &mut Comparison, sql: &str, expected: &str) -> Option<St
 async fn tables_and_views_are_made_from_distributed_queries() {
     let twins = Twins::start().await;
     run_script(&twins, &mut twins.connect().await, "queries.sql").await;
-    let (client, connection) = tokio_postgres::connect(twins.cluster.url(), tokio_postgres::NoTls).await.unwrap();
-    tokio::spawn(connection);
+    let client = driver(twins.cluster.url()).await;
     for sql in
         ["CREATE TABLE bound AS SELECT k FROM items WHERE k < $1", "SELECT k INTO TEMP b FROM items WHERE k < $1"]
     {

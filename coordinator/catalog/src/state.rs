@@ -188,10 +188,14 @@ impl State {
         self.last_colocation.0 += 1;
 
         let lower_bound = |index: u32| i64::from(i32::MIN) + (i64::from(index) << 32) / i64::from(shard_count);
-        let shards = (0..shard_count).zip(self.catalog.groups.keys().cycle()).map(|(index, &group)| {
+        // Co-locations of a single shard go to the groups in turn.
+        let singles = known.colocations.values().filter(|known| known.layout == Layout::Single);
+        let groups =
+            self.catalog.groups.keys().cycle().skip(if layout == Layout::Single { singles.count() } else { 0 });
+        let shards = (0..shard_count).zip(groups).map(|(index, &group)| {
             let id = ShardId(first.0 + index);
             let (min_hash, max_hash) = match layout {
-                Layout::Hash => (lower_bound(index) as i32, (lower_bound(index + 1) - 1) as i32),
+                Layout::Hash | Layout::Single => (lower_bound(index) as i32, (lower_bound(index + 1) - 1) as i32),
                 Layout::Range(_) => (index as i32, index as i32),
                 Layout::Append { .. } => return Shard::appended(id, group),
             };

@@ -117,7 +117,7 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
     let layout = context.database.colocations.get(&colocation).map_or(&Layout::Hash, |it| &it.layout);
     let appended = Appended { id: table.id, namespace: table.namespace, colocation };
     Ok(CopyPlan::In(Box::new(CopyIn {
-        appended: matches!(layout, Layout::Append { .. }).then_some(appended),
+        appended: (!layout.has_key()).then_some(appended),
         table: table.id,
         schema: table.schema.clone(),
         name: table.name.clone(),

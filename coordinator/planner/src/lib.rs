@@ -176,11 +176,13 @@ fn check_schema(schema: &str) -> Result<(), PlanError> {
     Ok(())
 }
 
-/// The position of a distributed table's key among its columns.
+/// The position of a distributed table's key among its columns. Any stored column stands in for a single-shard table's.
 fn key_column(table: &Relation, number: i16) -> Result<usize, SqlError> {
     let lost =
         || SqlError::raised(SqlState::INTERNAL_ERROR, format!("table \"{}\" has lost its shard key", table.name));
-    table.column_numbered(number).ok_or_else(lost)
+    let found =
+        if number == 0 { table.columns.iter().position(|it| !it.generated) } else { table.column_numbered(number) };
+    found.ok_or_else(lost)
 }
 
 fn refuse<T>(what: impl Into<String>, hint: impl Into<String>) -> Result<T, PlanError> {

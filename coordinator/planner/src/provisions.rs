@@ -46,6 +46,7 @@ const COPIES: Provision = Provision::Files { with_copies: true };
 const NEEDS: &[(&str, &[Provision])] = &[
     ("citus_get_active_worker_nodes", &[Provision::Layout]),
     ("citus_relation_size", &[COPIES]),
+    ("citus_schemas", &[Provision::Layout, Provision::Shards]),
     ("citus_shards", &[Provision::Layout, Provision::Shards]),
     ("citus_table_size", &[COPIES]),
     ("citus_tables", &[Provision::Layout, Provision::Shards]),

@@ -10,6 +10,7 @@ use howdah_common::catalog::{Change, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame;
 use howdah_common::ids::{GroupId, ShardId};
+use howdah_common::layout::Layout;
 use howdah_planner::plan::Appended;
 
 /// What PostgreSQL stores with each row.
@@ -46,7 +47,11 @@ fn unreadable() -> SqlError {
 
 impl Executor {
     pub async fn start_filling(&mut self, table: Appended) -> SqlResult<Filling> {
-        let shard = *self.colocation(table.colocation)?.open_shard();
+        let colocation = self.colocation(table.colocation)?;
+        let shard = *colocation.open_shard();
+        if colocation.layout == Layout::Single {
+            return Ok(Filling { table, shard, room: i64::MAX, most: i64::MAX, filled: Vec::new() });
+        }
         let ask =
             Call::new(Origin::Planning, "SELECT * FROM howdah.room_in($1, $2)").bind(table.colocation).bind(shard.id);
         let reply = self.call(shard.group, ask.staying_prepared()).await?;

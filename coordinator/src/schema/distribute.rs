@@ -1,29 +1,34 @@
 //! Carries out the requests that `create_distributed_table` and its like leave at home.
 
-use super::calls::{SEARCH_PATH, ask_home_json, complete_rows, keyed, unexpected};
-use super::{change, code, global_index, rows};
+use super::calls::{SEARCH_PATH, ask_home, call_all, complete_rows, keyed, unexpected};
+use super::rows::{self, Source};
+use super::{change, code, global_index};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::{Change, Distribution, Shard};
-use howdah_common::error::SqlResult;
+use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::{ColocationId, GroupId, NamespaceId, TableId};
 use howdah_common::layout::Layout;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
-/// Tables that the home group has checked, and how to distribute them. A reference table has nothing but its member.
+/// Tables that the home group has checked, and where their rows are to be. Reference tables have no layout.
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     /// Parents come before their partitions.
     members: Vec<Member>,
-    column: Option<String>,
     key_family: Option<String>,
     layout: Option<Layout>,
     /// That of the table named by `colocate_with`, or else the one chosen here.
     colocation: Option<ColocationId>,
     #[serde(default)]
     shard_count: u32,
+    is_alone: Option<bool>,
+    /// They become undistributed.
     #[serde(default)]
-    is_alone: bool,
+    goes_home: bool,
+    /// The schema that changes with them.
+    schema: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -31,8 +36,20 @@ struct Member {
     table: TableId,
     name: String,
     namespace: NamespaceId,
+    /// In the home group's own table.
     has_rows: bool,
-    key: Option<i16>,
+    column: Option<String>,
+    key: i16,
+    former: Option<Former>,
+    /// The states of its triggers in the home group.
+    triggers: Option<Value>,
+}
+
+/// What holds the rows of a table that is distributed already.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Former {
+    Shards,
+    Copies,
 }
 
 /// Follows the code that may have left requests, in its transaction.
@@ -49,46 +66,87 @@ pub async fn carry_out_requests(executor: &mut Executor) -> SqlResult<()> {
             global_index::create(executor, &request).await?;
             continue;
         }
-        let plan = ask_home_json(executor, Call::internal("SELECT howdah.examine_request($1)").bind(request)).await?;
-        let work = place(executor, plan).await?;
-        change::reconcile(executor, &work).await?;
+        let database = executor.catalog().database(executor.database());
+        let counts: BTreeMap<_, _> = database.colocations.iter().map(|(id, it)| (id, it.shards.len())).collect();
+        let examine = Call::internal("SELECT howdah.examine_request($1, $2)").bind(request).bind(json!(counts));
+        if let Some(plan) = ask_home(executor, examine).await? {
+            let work = place(executor, serde_json::from_str(&plan).map_err(unexpected)?).await?;
+            change::reconcile(executor, &work).await?;
+        }
     }
     Ok(())
 }
 
 /// Makes the shards or copies and moves the rows. Returns the work that is left for [`change::reconcile`].
 pub async fn place(executor: &mut Executor, mut plan: Plan) -> SqlResult<Vec<Value>> {
-    let database = executor.database();
-    if let (Some(family), Some(layout), None) = (&plan.key_family, plan.layout.clone(), plan.colocation) {
-        let catalog = &executor.coordinator().catalog;
-        plan.colocation = Some(catalog.colocation(database, family, layout, plan.shard_count, !plan.is_alone).await?);
+    let (database, groups) = (executor.database(), executor.groups());
+    let retires = plan.goes_home || plan.members.iter().any(|member| member.former.is_some());
+    let mut has_rows = plan.members.iter().any(|member| member.has_rows);
+    if retires {
+        let retire = keyed(executor, "SELECT howdah.retire($1, $2)").bind(json!(plan));
+        has_rows = call_all(executor, &groups, retire).await?.iter().any(|reply| reply.value() == "t");
     }
+    plan.colocation = choose_colocation(executor, &plan, has_rows).await?;
     let shards = plan.colocation.map(|id| shards_of(executor, id)).transpose()?.unwrap_or_default();
-
-    let sql = format!("SELECT howdah.distribute($1, $2, $3, {SEARCH_PATH})");
-    let prepare = |group| {
-        let own: Vec<_> = shards.iter().filter(|shard| shard.group == group).collect();
-        (group, keyed(executor, &sql).bind(json!(plan).to_string()).bind(json!(own).to_string()))
-    };
-    let calls = executor.groups().into_iter().map(prepare).collect();
-    executor.call_each(calls).await?;
+    if !plan.goes_home {
+        let sql = format!("SELECT howdah.distribute($1, $2, $3, {SEARCH_PATH})");
+        let prepare = |&group| {
+            let own: Vec<_> = shards.iter().filter(|shard| shard.group == group).collect();
+            (group, keyed(executor, &sql).bind(json!(plan)).bind(json!(own)))
+        };
+        let calls = groups.iter().map(prepare).collect();
+        executor.call_each(calls).await?;
+    }
 
     let is_appended = matches!(plan.layout, Some(Layout::Append { .. }));
-    let mut work = Vec::new();
-    for member in &plan.members {
-        let distribution = match plan.colocation.zip(member.key) {
-            Some((colocation, key)) => Distribution::Sharded { colocation, key },
-            None => Distribution::Reference,
-        };
-        if distribution == Distribution::Reference {
-            rows::refill_copies(executor, &member.name).await?;
-        } else if member.has_rows {
-            rows::move_to_shards(executor, &member.name, &shards, is_appended).await?;
+    let (mut changes, mut work) = (Vec::new(), Vec::new());
+    for Member { table, name, namespace, has_rows, key, former, .. } in &plan.members {
+        match (former, plan.colocation) {
+            (Some(Former::Shards), None) => rows::move_home(executor, name).await?,
+            (Some(Former::Shards), _) => rows::move_to_shards(executor, name, Source::Retired, &shards, false).await?,
+            (None, None) => rows::refill_copies(executor, name).await?,
+            (None, _) if *has_rows => rows::move_to_shards(executor, name, Source::Home, &shards, is_appended).await?,
+            (None | Some(Former::Copies), _) => {}
         }
-        executor.change_schema(vec![Change::Distribute { database, table: member.table, distribution }]);
-        work.push(json!({ "name": member.name, "namespace": member.namespace, "is_new": true }));
+        let sharded = plan.colocation.map(|colocation| Distribution::Sharded { colocation, key: *key });
+        let (table, distribution) = (*table, sharded.unwrap_or(Distribution::Reference));
+        changes.extend(retires.then_some(Change::Forget { database, table }));
+        changes.extend((!plan.goes_home).then_some(Change::Distribute { database, table, distribution }));
+        work.push(json!({ "name": name, "namespace": namespace, "is_new": true }));
     }
+    if retires {
+        call_all(executor, &groups, keyed(executor, "SELECT howdah.drop_retired($1, $2)").bind(json!(plan))).await?;
+    }
+    executor.change_schema(changes);
     Ok(work)
+}
+
+/// A statement that waits for a table's old shard goes on with whatever has that name afterwards. So rows must not end up
+/// in shards of the same names under another key, where it would look for them in the wrong one.
+async fn choose_colocation(executor: &mut Executor, plan: &Plan, has_rows: bool) -> SqlResult<Option<ColocationId>> {
+    let (Some(family), Some(layout)) = (&plan.key_family, &plan.layout) else { return Ok(None) };
+    let (coordinator, database) = (executor.coordinator(), executor.database());
+    let committed = coordinator.view().database(database);
+    let is_confusable = |chosen| {
+        let is_rekeyed = |member: &Member| {
+            matches!(committed.tables.get(&member.table),
+                Some(&Distribution::Sharded { colocation, key }) if colocation == chosen && key != member.key)
+        };
+        has_rows && plan.members.iter().any(is_rekeyed)
+    };
+    let find =
+        |is_default| coordinator.catalog.colocation(database, family, layout.clone(), plan.shard_count, is_default);
+    match plan.colocation {
+        Some(named) if is_confusable(named) => Err(SqlError::unsupported(
+            "a table with rows cannot get another distribution column and stay in its co-location",
+            "Change the column with colocate_with => 'none', and co-locate the table in a later transaction.",
+        )),
+        Some(named) => Ok(Some(named)),
+        None => match find(plan.is_alone != Some(true)).await? {
+            usual if is_confusable(usual) => find(false).await.map(Some),
+            usual => Ok(Some(usual)),
+        },
+    }
 }
 
 fn shards_of(executor: &Executor, id: ColocationId) -> SqlResult<Vec<Shard>> {

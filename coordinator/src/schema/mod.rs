@@ -5,8 +5,8 @@
 
 mod block;
 mod calls;
-mod code;
 pub mod change;
+mod code;
 mod database;
 mod distribute;
 pub mod filling;

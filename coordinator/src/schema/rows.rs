@@ -1,4 +1,4 @@
-//! Copies a whole table from the home group, a bounded batch at a time, as text that reads back exactly.
+//! Copies a whole table between groups, a bounded batch at a time, as text that reads back exactly.
 
 use super::calls::{call_others, complete_rows, keyed, other_groups, set_mode, unexpected};
 use super::relations::text_array;
@@ -8,16 +8,25 @@ use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
 use std::collections::BTreeMap;
 
-/// Moves the rows of a shell into its new shards.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    /// The table itself, in the home group.
+    Home,
+    /// The shards that it had until now.
+    Retired,
+}
+
+/// Moves the rows of a table into its new shards.
 pub async fn move_to_shards(
     executor: &mut Executor,
     table: &str,
+    source: Source,
     shards: &[Shard],
     is_appended: bool,
 ) -> SqlResult<()> {
     let bounds: Vec<_> =
         shards.iter().zip(0..).map(|(shard, number)| if is_appended { number } else { shard.min_hash }).collect();
-    copy(executor, table, &bounds, |batch| {
+    copy(executor, table, source, &bounds, |batch| {
         let mut by_group: BTreeMap<GroupId, (Vec<String>, Vec<String>)> = BTreeMap::new();
         for (range, rows) in batch {
             let shard = shards.get(range).ok_or_else(|| unexpected("a row belongs to no shard"))?;
@@ -28,7 +37,19 @@ pub async fn move_to_shards(
         Ok(by_group.into_iter().map(|(group, loads)| (group, call(loads))).collect())
     })
     .await?;
-    executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.empty($1, $2)").bind(table)).await.map(drop)
+    if source == Source::Home {
+        executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.empty($1, $2)").bind(table)).await?;
+    }
+    Ok(())
+}
+
+/// Moves the rows of a table's retired shards into the table itself.
+pub async fn move_home(executor: &mut Executor, table: &str) -> SqlResult<()> {
+    let load = keyed(executor, "SELECT howdah.load_shell($1, $2, $3)").bind(table);
+    copy(executor, table, Source::Retired, &[i32::MIN], |batch| {
+        Ok(batch.into_iter().map(|(_, rows)| (GroupId::HOME, load.clone().bind(rows))).collect())
+    })
+    .await
 }
 
 /// Replaces the rows of a reference table in the other groups with those at home.
@@ -41,7 +62,7 @@ pub async fn refill_copies(executor: &mut Executor, table: &str) -> SqlResult<()
     call_others(executor, keyed(executor, "SELECT howdah.empty($1, $2)").bind(table)).await?;
     call_others(executor, set_mode(executor, None)).await?;
     let apply = keyed(executor, "SELECT howdah.apply_changes($1, $2)");
-    copy(executor, table, &[i32::MIN], |batch| {
+    copy(executor, table, Source::Home, &[i32::MIN], |batch| {
         let runs: Vec<_> =
             batch.iter().map(|(_, rows)| serde_json::json!({ "name": table, "new_rows": rows })).collect();
         let call = apply.clone().bind(serde_json::json!(runs).to_string());
@@ -54,18 +75,24 @@ pub async fn refill_copies(executor: &mut Executor, table: &str) -> SqlResult<()
 async fn copy(
     executor: &mut Executor,
     table: &str,
+    source: Source,
     bounds: &[i32],
     deliver: impl Fn(Vec<(usize, String)>) -> SqlResult<Vec<(GroupId, Call)>>,
 ) -> SqlResult<()> {
-    executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.open_rows($1, $2)").bind(table)).await?;
+    let is_retired = source == Source::Retired;
+    let open = keyed(executor, "SELECT howdah.open_rows($1, $2, $3)").bind(table).bind(is_retired);
     let bounds: Vec<_> = bounds.iter().map(i32::to_string).collect();
     let next = keyed(executor, "SELECT * FROM howdah.next_rows($1, $2)").bind(text_array(&bounds));
-    loop {
-        let reply = executor.call(GroupId::HOME, next.clone()).await?;
-        if reply.rows.is_empty() {
-            return Ok(());
+    for group in if is_retired { executor.groups() } else { vec![GroupId::HOME] } {
+        executor.call(group, open.clone()).await?;
+        loop {
+            let reply = executor.call(group, next.clone()).await?;
+            if reply.rows.is_empty() {
+                break;
+            }
+            let batch = complete_rows(reply).map(|[range, rows]| Ok((range.parse().map_err(unexpected)?, rows)));
+            executor.call_each(deliver(batch.collect::<SqlResult<_>>()?)?).await?;
         }
-        let batch = complete_rows(reply).map(|[range, rows]| Ok((range.parse().map_err(unexpected)?, rows)));
-        executor.call_each(deliver(batch.collect::<SqlResult<_>>()?)?).await?;
     }
+    Ok(())
 }

@@ -165,9 +165,14 @@ impl Session {
     }
 
     async fn run_schema_statement(&mut self, statement: &Statement, portal: &Portal) -> SqlResult<String> {
+        if let Some(tag) = Box::pin(self.materialise(statement, portal)).await? {
+            return Ok(tag);
+        }
         if !portal.parameters.is_empty() {
-            let hint = "Create the table first, and fill it with INSERT … SELECT.";
-            return Err(SqlError::unsupported("this statement cannot take parameters", hint));
+            return Err(SqlError::unsupported(
+                "this statement cannot take parameters",
+                "Write the values in its text.",
+            ));
         }
         if matches!(statement.node, NodeEnum::LockStmt(_)) {
             self.require_block("LOCK TABLE")?;

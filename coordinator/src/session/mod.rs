@@ -16,6 +16,7 @@ mod fast_path;
 mod indexed;
 mod listening;
 mod listing;
+mod materialise;
 mod named;
 mod portals;
 mod prepare;

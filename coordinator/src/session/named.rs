@@ -152,16 +152,19 @@ impl Session {
         Ok(Portal::new(prepared, parameters, formats))
     }
 
+    pub(super) async fn name_types(&mut self, types: &[u32]) -> SqlResult<Vec<String>> {
+        let ids: Vec<_> = types.iter().map(u32::to_string).collect();
+        let sql = "SELECT howdah.qualified_type_name(id) FROM pg_catalog.unnest($1::pg_catalog.oid[]) id";
+        let call = Call::new(Origin::Planning, sql).bind(quote::array(ids.iter().map(|id| Some(id.as_str()))));
+        Ok(self.executor.call(GroupId::HOME, call).await?.rows.into_iter().flatten().flatten().collect())
+    }
+
     async fn type_names(&mut self, name: &str) -> SqlResult<Vec<String>> {
         let named = self.named(name)?;
         if let Some(names) = &named.type_names {
             return Ok(names.clone());
         }
-        let ids: Vec<_> = named.prepared.parameter_types.iter().map(u32::to_string).collect();
-        let sql = "SELECT howdah.qualified_type_name(id) FROM pg_catalog.unnest($1::pg_catalog.oid[]) id";
-        let call = Call::new(Origin::Planning, sql).bind(quote::array(ids.iter().map(|id| Some(id.as_str()))));
-        let names: Vec<_> =
-            self.executor.call(GroupId::HOME, call).await?.rows.into_iter().flatten().flatten().collect();
+        let names = self.name_types(&named.prepared.parameter_types.clone()).await?;
         self.statements.entry(name.into()).and_modify(|named| named.type_names = Some(names.clone()));
         Ok(names)
     }

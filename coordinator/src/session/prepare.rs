@@ -230,7 +230,7 @@ impl Session {
             NodeEnum::ExecuteStmt(execute) => return with(self.named(&execute.name)?.prepared.columns.clone()),
             NodeEnum::VariableShowStmt(_) => Origin::ControlAnalysis,
             NodeEnum::ExplainStmt(_) | NodeEnum::DeclareCursorStmt(_) | NodeEnum::CallStmt(_) => Origin::Analysis,
-            NodeEnum::CreateTableAsStmt(_) if text.contains('$') => Origin::Analysis,
+            NodeEnum::CreateTableAsStmt(_) | NodeEnum::SelectStmt(_) if text.contains('$') => Origin::Analysis,
             _ => return Ok(None),
         };
         self.analyse(text, types, origin).await.map(Some)

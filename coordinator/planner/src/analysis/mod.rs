@@ -260,11 +260,11 @@ impl<'a> Sharded<'a> {
         *self.layout == Layout::Hash
     }
 
-    /// Present for an append table.
+    /// Present for an append or single-shard table, whose rows go where there is room.
     pub fn appended(&self) -> Option<Appended> {
         let (relation, colocation) = (self.table.relation, self.colocation);
         let table = Appended { id: relation.id, namespace: relation.namespace, colocation };
-        matches!(self.layout, Layout::Append { .. }).then_some(table)
+        (!self.layout.has_key()).then_some(table)
     }
 }
 
@@ -309,7 +309,7 @@ impl<'a> Query<'a> {
         // The copies of a view that hides the key hold rows as an append table's shards do: anywhere.
         let (layout, key) =
             if key < table.relation.columns.len() { (layout, key) } else { (&Layout::Append { open: None }, 0) };
-        let column = if matches!(layout, Layout::Append { .. }) { table.relation.columns.len() } else { key };
+        let column = if layout.has_key() { key } else { table.relation.columns.len() };
         Some(Sharded { table, colocation, key: Var { item, column }, layout, declared_key: key })
     }
 

@@ -57,6 +57,7 @@ pub fn row_hash(query: &Query, sharded: Sharded) -> String {
     let alias = identifier(item.alias);
     match sharded.layout {
         Layout::Append { .. } => format!("{SHARD_FUNCTION}({alias}.tableoid)"),
+        Layout::Single => "CAST(0 AS integer)".into(),
         layout => of(layout, format!("{alias}.{}", identifier(item.columns[sharded.key.column]))).to_string(),
     }
 }

@@ -6,9 +6,10 @@ use crate::expand::insert::{self, Insert};
 use crate::facts::Column;
 use crate::hash::family;
 use crate::locality::pins::Pin;
-use crate::plan::Keys;
+use crate::plan::{KeyValue, Keys};
 use crate::syntax::tree::nodes;
 use howdah_common::ids::ColocationId;
+use howdah_common::layout::Layout;
 use pg_query::NodeEnum;
 use pg_query::protobuf::CmdType;
 
@@ -16,6 +17,9 @@ use pg_query::protobuf::CmdType;
 pub fn keys(planner: &Planner) -> Option<(ColocationId, Keys)> {
     let query = planner.query;
     let first = query.sharded().next().filter(|_| planner.runs_in_any_group())?;
+    if *first.layout == Layout::Single && query.sharded().all(|other| other.colocation == first.colocation) {
+        return Some((first.colocation, Keys { values: vec![KeyValue::Hashed(0)], ..Pin::default().keys_of(first) }));
+    }
     let mut pins = Vec::new();
     for sharded in query.sharded() {
         if sharded.colocation != first.colocation {

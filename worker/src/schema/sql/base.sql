@@ -12,7 +12,8 @@ CREATE TABLE howdah.installation (
     cluster_key text NOT NULL
 );
 
--- The distributed and reference tables, by this group's object ids. A reference table has no key.
+-- The distributed and reference tables, by this group's object ids. A reference table has no key, and that of a
+-- single-shard table is 0.
 CREATE TABLE howdah.tables (
     relation oid PRIMARY KEY,
     -- Its object id in the home group, by which the coordinators know it.

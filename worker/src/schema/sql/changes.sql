@@ -123,7 +123,8 @@ BEGIN
               SELECT relation, NULL FROM howdah.tables WHERE all_grants) named (relation, position)
         WHERE EXISTS (SELECT FROM pg_class WHERE oid = relation)
         GROUP BY relation ORDER BY min(position));
-    joining := ARRAY(SELECT plan FROM unnest(touched) relation, howdah.joining_plan(relation) plan WHERE plan IS NOT NULL);
+    joining := ARRAY(SELECT plan FROM unnest(touched) relation, howdah.joining_plan(relation) plan WHERE plan IS NOT NULL)
+        || ARRAY(SELECT howdah.new_schema_plans(ARRAY(SELECT relation FROM unnest(entries) WHERE kind = 'schema')));
     RETURN jsonb_build_object(
         'commands', commands,
         'has_temporary', EXISTS (SELECT FROM unnest(entries) WHERE kind = 'temporary'),

@@ -12,9 +12,9 @@ DECLARE
 BEGIN
     IF distribution_type IN ('hash', 'range', 'append') IS NOT TRUE THEN
         RAISE invalid_parameter_value USING MESSAGE = format('unknown distribution type %L', distribution_type);
-    ELSIF distribution_column IS NULL THEN
-        PERFORM howdah.refuse('a table cannot be distributed without a distribution column',
-                              'Name a column and pass shard_count => 1, or leave the table undistributed.');
+    ELSIF distribution_column IS NULL AND (distribution_type <> 'hash' OR shard_count IS NOT NULL) THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'a table without a distribution column takes no distribution_type and no shard_count';
     ELSIF nullif(current_setting('citus.shard_replication_factor', true), '')::int > 1 THEN
         PERFORM howdah.refuse('citus.shard_replication_factor above 1 is not supported',
                               'Set it to 1. Copies of shards are kept by the standbys of each worker group.');

@@ -12,7 +12,7 @@ FROM howdah.nodes();
 -- `partkey` is the text of a node of PostgreSQL's, out of which some libraries cut the column's number.
 CREATE VIEW pg_catalog.pg_dist_partition AS
 SELECT t.relation::regclass AS logicalrelid,
-       (CASE WHEN t.key IS NULL THEN 'n' WHEN t.layout ? 'Append' THEN 'a' WHEN t.layout ? 'Range' THEN 'r'
+       (CASE WHEN coalesce(t.key, 0) = 0 THEN 'n' WHEN t.layout ? 'Append' THEN 'a' WHEN t.layout ? 'Range' THEN 'r'
              ELSE 'h' END)::"char" AS partmethod,
        (SELECT format('{VAR :varno 1 :varattno %s :vartype %s :vartypmod %s :varcollid %s :varlevelsup 0 :varnosyn 1 '
                       ':varattnosyn %1$s :location -1}', attnum, atttypid, atttypmod, attcollation)
@@ -113,6 +113,8 @@ DECLARE
 BEGIN
     IF t.key IS NULL THEN
         RETURN howdah.citus_shard_id(t.relation, 0);
+    ELSIF t.key = 0 THEN
+        RETURN (SELECT howdah.citus_shard_id(t.relation, id) FROM howdah.shards_in(howdah.provided('layout'), t.colocation));
     ELSIF t.layout ? 'Append' THEN
         RAISE invalid_parameter_value
             USING MESSAGE = format('no value decides the shard of a row of append table "%s"', howdah.name_of(t.relation));

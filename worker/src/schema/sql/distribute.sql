@@ -10,17 +10,24 @@ BEGIN
 END $$;
 
 -- Leaves a request that the coordinator carries out when the statement ends.
-CREATE FUNCTION howdah.request(function text, relation regclass, details jsonb) RETURNS void
+CREATE FUNCTION howdah.submit(function text, details jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF howdah.mode() IS DISTINCT FROM 'block' THEN
         PERFORM howdah.refuse(format('%s cannot be called from here', function),
                               format('Run SELECT %s(...) as a statement of its own, or in a DO block.', function));
-    ELSIF relation IS NULL THEN
+    END IF;
+    PERFORM howdah.leave_request(details || jsonb_build_object('action', function));
+END $$;
+
+CREATE FUNCTION howdah.request(function text, relation regclass, details jsonb) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF relation IS NULL THEN
         RAISE null_value_not_allowed USING MESSAGE = 'table_name must not be null';
     END IF;
     PERFORM howdah.check_owner(relation);
-    PERFORM howdah.leave_request(details || jsonb_build_object('table', relation::oid));
+    PERFORM howdah.submit(function, details || jsonb_build_object('table', relation::oid));
 END $$;
 
 CREATE FUNCTION howdah.leave_request(request jsonb) RETURNS text LANGUAGE sql
@@ -58,65 +65,100 @@ BEGIN
     END IF;
 END $$;
 
--- A table and those of its partitions that are distributed with it. The coordinator's `Member` says what each has.
+-- The coordinator's `Member`.
+CREATE FUNCTION howdah.describe_member(shell oid, key_name name) RETURNS jsonb LANGUAGE sql
+RETURN jsonb_build_object('table', shell::bigint, 'name', shell::regclass::text, 'has_rows', pg_relation_size(shell) > 0,
+                          'namespace', (SELECT relnamespace::bigint FROM pg_class WHERE oid = shell), 'column', key_name,
+                          'key', coalesce((SELECT attnum FROM pg_attribute WHERE (attrelid, attname) = (shell, key_name)), 0));
+
+-- A table and those of its partitions that are distributed with it.
 CREATE FUNCTION howdah.members(shell regclass, key_name name) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    members oid[] := ARRAY(SELECT m FROM howdah.with_partitions(shell) m WHERE m = shell OR NOT howdah.is_distributed(m));
+    members oid[];
 BEGIN
-    PERFORM howdah.check_distributable(unnest(members));
-    RETURN (SELECT jsonb_agg(jsonb_build_object(
-                       'table', m::bigint, 'name', m::regclass::text, 'has_rows', pg_relation_size(m) > 0,
-                       'namespace', (SELECT relnamespace::bigint FROM pg_class WHERE oid = m),
-                       'key', (SELECT attnum FROM pg_attribute WHERE (attrelid, attname) = (m, key_name))))
-            FROM unnest(members) m);
+    -- Its lock keeps new partitions away while they are listed.
+    PERFORM howdah.check_distributable(shell);
+    members := ARRAY(SELECT m FROM howdah.with_partitions(shell) m WHERE NOT howdah.is_distributed(m));
+    PERFORM howdah.check_distributable(unnest(members[2:]));
+    RETURN to_jsonb(ARRAY(SELECT howdah.describe_member(unnest(members), key_name)));
 END $$;
 
--- How a table must be distributed because of where it stands. NULL if it need not be.
+-- How a table must be distributed because of its parent or its schema. NULL if it need not be.
 CREATE FUNCTION howdah.joining_plan(shell oid) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    colocation bigint;
 BEGIN
-    RETURN (SELECT jsonb_build_object('members', howdah.members(shell, key_name::name), 'column', key_name, 'layout', layout,
-                                      'key_family', key_family, 'colocation', colocation)
-            FROM howdah.tables t, howdah.column_list(t.relation, ARRAY[t.key], '%s') key_name
-            WHERE t.relation = howdah.parent_of(shell) AND howdah.is_partitioned(t.relation)
-              AND NOT EXISTS (SELECT FROM howdah.tables WHERE relation = shell));
+    IF EXISTS (SELECT FROM howdah.tables WHERE relation = shell) THEN
+        RETURN NULL;
+    ELSIF howdah.follows_schema(shell) THEN
+        PERFORM howdah.lock_schema(relnamespace, false) FROM pg_class WHERE oid = shell;
+        colocation := howdah.schema_colocation(shell);
+        RETURN CASE WHEN colocation IS NOT NULL THEN howdah.single_shard_plan(howdah.members(shell, NULL), colocation) END;
+    END IF;
+    RETURN (SELECT jsonb_build_object('members', howdah.members(shell, howdah.column_list(relation, ARRAY[key], '%s')::name),
+                                      'layout', layout, 'key_family', key_family, 'colocation', t.colocation)
+            FROM howdah.tables t WHERE relation = howdah.parent_of(shell) AND howdah.is_partitioned(relation));
 END $$;
 
--- Locks and checks the table of a request, and says where its rows should go.
-CREATE FUNCTION howdah.examine_request(request jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION howdah.key_number(shell oid, key_name name) RETURNS int2 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    shell regclass := (request ->> 'table')::oid;
-    c pg_class := (SELECT c FROM pg_class c WHERE oid = shell);
+    key int2 := (SELECT attnum FROM pg_attribute WHERE attrelid = shell AND attname = key_name AND attnum > 0);
+BEGIN
+    IF key IS NULL THEN
+        RAISE undefined_column
+            USING MESSAGE = format('column "%s" of relation "%s" does not exist', key_name, howdah.name_of(shell));
+    END IF;
+    RETURN key;
+END $$;
+
+-- The record of the table named by colocate_with, if one is.
+CREATE FUNCTION howdah.peer_of(shell oid, named oid, family text) RETURNS howdah.tables LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    peer howdah.tables := (SELECT t FROM howdah.tables t WHERE relation = named);
+BEGIN
+    IF named IS NOT NULL AND peer.key_family IS DISTINCT FROM family THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('cannot colocate tables %s and %s', howdah.name_of(named), howdah.name_of(shell)),
+            DETAIL = CASE WHEN peer.key IS NULL THEN 'The table named by colocate_with is not a distributed table.'
+                          ELSE 'The types of their distribution columns hash differently.' END;
+    END IF;
+    RETURN peer;
+END $$;
+
+CREATE FUNCTION howdah.distribution_plan(request jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    shell oid := request ->> 'table';
+    key_name name := request ->> 'column';
+    plan jsonb := jsonb_build_object('members', howdah.members(shell, key_name), 'is_alone', request -> 'is_alone' = 'true' IS TRUE);
     key int2;
     family text;
     peer howdah.tables;
 BEGIN
-    -- The lock keeps new partitions away while they are listed.
-    PERFORM howdah.check_distributable(shell);
-    IF request ? 'column' THEN
-        SELECT attnum INTO key FROM pg_attribute
-        WHERE attrelid = shell AND attname = (request ->> 'column')::name AND attnum > 0;
-        IF NOT FOUND THEN
-            RAISE undefined_column
-                USING MESSAGE = format('column "%s" of relation "%s" does not exist', request ->> 'column', c.relname);
-        END IF;
-        family := howdah.key_family(shell, key);
+    IF NOT request ? 'column' THEN
+        RETURN plan;
+    ELSIF key_name IS NULL THEN
+        RETURN howdah.single_shard_plan(NULL, (howdah.peer_of(shell, (request ->> 'peer')::oid, 'none')).colocation) || plan;
     END IF;
-    IF request ->> 'peer' IS NOT NULL THEN
-        SELECT * INTO peer FROM howdah.tables WHERE relation = (request ->> 'peer')::oid;
-        IF peer.key_family IS DISTINCT FROM family THEN
-            RAISE invalid_parameter_value USING
-                MESSAGE = format('cannot colocate tables %s and %s', howdah.name_of((request ->> 'peer')::oid),
-                                 c.relname),
-                DETAIL = CASE WHEN peer.key IS NULL THEN 'The table named by colocate_with is not a distributed table.'
-                              ELSE 'The types of their distribution columns hash differently.' END;
-        END IF;
+    key := howdah.key_number(shell, key_name);
+    family := howdah.key_family(shell, key);
+    peer := howdah.peer_of(shell, (request ->> 'peer')::oid, family);
+    RETURN plan || howdah.choose_layout(shell, key, request, peer)
+                || jsonb_build_object('key_family', family, 'colocation', peer.colocation);
+END $$;
+
+-- Locks and checks the tables of a request, and says where their rows should go. NULL if there is nothing to do, as for
+-- a table that the same block has dropped. `counts` has the number of shards of each co-location.
+CREATE FUNCTION howdah.examine_request(request jsonb, counts jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF request ? 'schema' THEN
+        RETURN howdah.schema_plan((request ->> 'schema')::oid, request ->> 'action' = 'citus_schema_distribute');
+    ELSIF howdah.name_of((request ->> 'table')::oid) IS NULL THEN
+        RETURN NULL;
     END IF;
-    IF key IS NOT NULL THEN
-        request := request || howdah.choose_layout(shell, key, request, peer);
-    END IF;
-    RETURN request || jsonb_build_object('members', howdah.members(shell, (request ->> 'column')::name),
-                                         'key_family', family, 'colocation', peer.colocation);
+    RETURN CASE request ->> 'action' WHEN 'undistribute_table' THEN howdah.undistribution_plan(request)
+                                       WHEN 'alter_distributed_table' THEN howdah.alteration_plan(request, counts)
+                                       ELSE howdah.distribution_plan(request) END;
 END $$;
 
 -- Makes a table's shards with their columns. Generated columns and partition keys hold the user's expressions, so this
@@ -160,9 +202,13 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM howdah.check_key(key);
     INSERT INTO howdah.tables
-    SELECT c.oid, m.table, (SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attname = (plan ->> 'column')::name),
+    SELECT c.oid, m.table, CASE WHEN plan ->> 'layout' = 'Single' THEN 0
+                                ELSE (SELECT attnum FROM pg_attribute WHERE (attrelid, attname) = (c.oid, m.column)) END,
            plan ->> 'key_family', (plan ->> 'colocation')::bigint, nullif(plan -> 'layout', 'null'), relnatts
-    FROM jsonb_to_recordset(plan -> 'members') m ("table" bigint, name text) JOIN pg_class c ON c.oid = howdah.find(m.name);
+    FROM jsonb_to_recordset(plan -> 'members') m ("table" bigint, name text, "column" name)
+    JOIN pg_class c ON c.oid = howdah.find(m.name);
+    INSERT INTO howdah.schemas
+    SELECT (plan ->> 'schema')::regnamespace, (plan ->> 'colocation')::bigint WHERE plan ->> 'schema' IS NOT NULL;
     PERFORM howdah.check_table(howdah.find(m ->> 'name')) FROM jsonb_array_elements(plan -> 'members') m;
 END $$;
 
@@ -192,13 +238,14 @@ BEGIN
         PERFORM howdah.execute(howdah.alter_table(s.shard, ARRAY[format(
             'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L OR howdah.admits_visitors(tableoid))',
             howdah.position_expression(shell), s.min_hash, s.max_hash)]))
-        FROM howdah.shards s WHERE s.relation = shell AND NOT howdah.is_appended(shell) AND NOT howdah.is_partitioned(shell);
+        FROM howdah.shards s
+        WHERE s.relation = shell AND plan -> 'layout' ?| '{Hash,Range}' AND NOT howdah.is_partitioned(shell);
     END LOOP;
 END $$;
 
--- Starts reading all rows of a table at home, whatever its policies say. An append table's are numbered by the shard
--- that they fill.
-CREATE FUNCTION howdah.open_rows(key text, name text) RETURNS void
+-- Starts reading all rows of a table at home, or those of its retired shards in any group, whatever its policies say. An
+-- append table's are numbered by the shard that they fill.
+CREATE FUNCTION howdah.open_rows(key text, name text, is_retired boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     source regclass := howdah.find(name);
@@ -209,7 +256,10 @@ BEGIN
     IF howdah.is_appended(source) THEN
         place := format('floor((ctid::text::point)[0] * %s / %s)::int', current_setting('block_size'), howdah.max_shard_size());
     END IF;
-    OPEN rows NO SCROLL FOR EXECUTE format('SELECT %s, concat(ROW(t.*)) FROM ONLY %s t', place, source);
+    OPEN rows NO SCROLL FOR EXECUTE coalesce((
+        SELECT string_agg(format('SELECT %s, concat(ROW(t.*)) FROM ONLY %s t', place, store), ' UNION ALL ')
+        FROM (SELECT source WHERE NOT is_retired UNION ALL SELECT howdah.retired_shards(source)) stores (store)),
+        'SELECT 0, NULL WHERE false');
 END $$;
 
 CREATE FUNCTION howdah.is_batch_full(rows int, bytes bigint) RETURNS boolean LANGUAGE sql IMMUTABLE
@@ -261,19 +311,24 @@ BEGIN
 END $$;
 CALL howdah.make_exact('howdah.load_shards');
 
+CREATE FUNCTION howdah.check_quiet(target oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF EXISTS (SELECT FROM pg_trigger
+               WHERE tgrelid = target AND tgenabled IN ('A', 'R') AND NOT howdah.is_own_function(tgfoid)) THEN
+        PERFORM howdah.refuse(format('the rows of table "%s" cannot be moved without firing its triggers',
+                                     howdah.name_of(target)),
+                              'Disable its ALWAYS and REPLICA triggers until they have moved.');
+    END IF;
+END $$;
+
 -- Removes every row of a table in this group, with no trigger or foreign key noticing.
 CREATE FUNCTION howdah.empty(key text, name text) RETURNS void LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET session_replication_role = replica AS $$
 DECLARE
     target regclass := howdah.find(name);
 BEGIN
-    PERFORM howdah.check_key(key);
-    IF EXISTS (SELECT FROM pg_trigger
-               WHERE tgrelid = target AND tgenabled IN ('A', 'R') AND NOT howdah.is_own_function(tgfoid)) THEN
-        PERFORM howdah.refuse(format('the rows of table "%s" cannot be moved without firing its triggers',
-                                     howdah.name_of(target)),
-                              'Disable its ALWAYS and REPLICA triggers until the table is distributed.');
-    ELSIF howdah.is_reference(target) OR EXISTS (SELECT FROM howdah.foreign_keys(target) WHERE confrelid = target) THEN
+    PERFORM howdah.check_key(key), howdah.check_quiet(target);
+    IF howdah.is_reference(target) OR EXISTS (SELECT FROM howdah.foreign_keys(target) WHERE confrelid = target) THEN
         EXECUTE format('DELETE FROM ONLY %s', target);
     ELSE
         EXECUTE format('TRUNCATE ONLY %s', target);

@@ -18,12 +18,14 @@ BEGIN
         options := options || ARRAY[
             CASE WHEN NOT (cluster_layout #> ARRAY['colocations', t.colocation::text, 'is_default'])::boolean
                  THEN 'colocate_with => ''none''' END,
-            CASE WHEN points IS NULL THEN 'shard_count => ' || (SELECT count(*) FROM howdah.shards_in(cluster_layout, t.colocation))
+            CASE WHEN t.key = 0 THEN NULL
+                 WHEN points IS NULL THEN 'shard_count => ' || (SELECT count(*) FROM howdah.shards_in(cluster_layout, t.colocation))
                  ELSE format('split_points => %L::%s[]', ARRAY(SELECT jsonb_array_elements_text(points -> 'values')),
                              points ->> 'sql_type') END];
     END IF;
     RETURN format('SELECT create_distributed_table(%s);',
-                  array_to_string(ARRAY[quote_literal(name), howdah.column_list(t.relation, ARRAY[t.key], '%L')] || options, ', '));
+                  array_to_string(ARRAY[quote_literal(name), coalesce(howdah.column_list(t.relation, ARRAY[t.key], '%L'), 'NULL')]
+                                  || options, ', '));
 END $$;
 
 -- In an order that works. Foreign keys allow any, but none is left pending if reference tables come first. A dump makes
@@ -33,7 +35,7 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
     SELECT 'tables', howdah.distribution_call(t, first_value(t.relation) OVER peers, cluster_layout)
-    FROM howdah.tables t JOIN pg_class c ON c.oid = t.relation WHERE NOT c.relispartition
+    FROM howdah.tables t JOIN pg_class c ON c.oid = t.relation WHERE NOT c.relispartition AND howdah.schema_colocation(c.oid) IS NULL
     WINDOW peers AS (PARTITION BY t.colocation ORDER BY t.relation::regclass::text)
     ORDER BY t.key IS NOT NULL, first_value(t.relation::regclass::text) OVER peers, t.relation::regclass::text;
 

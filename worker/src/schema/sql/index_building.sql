@@ -32,8 +32,8 @@ DECLARE
     shell regclass := (request ->> 'table')::oid;
 BEGIN
     PERFORM howdah.check_key(key);
-    IF NOT howdah.is_distributed(shell) THEN
-        PERFORM howdah.refuse(format('table "%s" needs no global index, as it is not distributed', howdah.name_of(shell)),
+    IF NOT EXISTS (SELECT FROM howdah.tables t WHERE relation = shell AND t.key > 0) THEN
+        PERFORM howdah.refuse(format('table "%s" needs no global index, as it has no shard key', howdah.name_of(shell)),
                               'Distribute the table first, or use CREATE INDEX.');
     ELSIF howdah.is_partitioned(shell) THEN
         PERFORM howdah.refuse(format('partitioned table "%s" cannot have a global index for look-ups', howdah.name_of(shell)),

@@ -32,7 +32,7 @@ END $$;
 
 -- Whether rows that conflict in the index must have equal shard keys, so that each shard can enforce it alone.
 CREATE FUNCTION howdah.is_keyed(i pg_index, key int2) RETURNS boolean LANGUAGE sql STABLE
-RETURN EXISTS (
+RETURN key = 0 OR EXISTS (
     SELECT FROM generate_series(0, (i).indnkeyatts - 1) n
     LEFT JOIN pg_constraint c ON (c.conrelid, c.conindid, c.contype) = ((i).indrelid, (i).indexrelid, 'x')
     WHERE (i).indkey[n] = key AND NOT howdah.is_appended((i).indrelid)

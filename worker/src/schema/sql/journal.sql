@@ -6,6 +6,7 @@ CREATE UNLOGGED TABLE howdah.journal (
     transaction xid8 NOT NULL DEFAULT pg_current_xact_id(),
     position bigint NOT NULL DEFAULT howdah.next_position(),
     -- A command is 'permanent' or 'temporary'. A relation is 'touched', 'rewritten' or 'dropped'.
+    -- A 'schema' is new, and its id stands in `relation`.
     kind text NOT NULL,
     relation oid,
     command jsonb,
@@ -127,7 +128,7 @@ BEGIN
         RETURN;
     END IF;
     FOR object IN
-        SELECT d.object_identity AS identity, c.oid AS relation, c.relkind AS kind,
+        SELECT d.object_identity AS identity, c.oid AS relation, c.relkind AS kind, d.objid, d.command_tag,
                coalesce(c.relnamespace::regnamespace::text, d.schema_name,
                         CASE d.object_type WHEN 'schema' THEN d.object_identity END, '') AS schema
         FROM pg_event_trigger_ddl_commands() d LEFT JOIN pg_class c ON c.oid = howdah.relation_of(d.classid, d.objid)
@@ -141,6 +142,8 @@ BEGIN
             INSERT INTO howdah.journal (kind, relation)
             SELECT 'touched', object.relation
             WHERE object.kind IN ('r', 'p', 'm', 'f', 'S') AND howdah.is_recording(mode);
+            INSERT INTO howdah.journal (kind, relation)
+            SELECT 'schema', object.objid WHERE object.command_tag = 'CREATE SCHEMA' AND howdah.is_recording(mode);
             PERFORM howdah.detach_shards(object.relation) WHERE object.kind = 'p' AND tag = 'ALTER TABLE';
         END IF;
         IF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN
@@ -180,6 +183,7 @@ BEGIN
         PERFORM howdah.note_command(mode, tag, temporary, permanent, NULL, path);
     END IF;
     IF mode IN ('statement', 'block') THEN
+        DELETE FROM howdah.schemas USING pg_event_trigger_dropped_objects() WHERE object_type = 'schema' AND objid = namespace;
         DELETE FROM howdah.lookup_indexes l USING pg_event_trigger_dropped_objects() d
         WHERE d.object_type = 'index' AND d.object_name = l.name
           AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = l.relation AND howdah.name_of(indexrelid) = l.name);

@@ -15,6 +15,7 @@ CREATE FUNCTION howdah.position_expression(relation oid, prefix text DEFAULT '',
 RETURNS text LANGUAGE sql STABLE
 RETURN (SELECT CASE
             WHEN t.layout ? 'Append' THEN format('howdah.shard_of(%s)', store)
+            WHEN t.layout ? 'Single' THEN '0'
             WHEN points IS NULL THEN format('coalesce(howdah.hash(%s), 0)', key_name)
             ELSE format('coalesce(width_bucket(%s::%s%s, %L::%2$s[]), 0)', key_name, points ->> 'sql_type',
                         ' COLLATE ' || (points ->> 'collation'), ARRAY(SELECT jsonb_array_elements_text(points -> 'values')))

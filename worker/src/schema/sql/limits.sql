@@ -9,7 +9,7 @@ CREATE FUNCTION howdah.enforcement(c pg_constraint) RETURNS text LANGUAGE sql ST
 RETURN (SELECT CASE
             WHEN source.key IS NULL AND target.key IS NULL THEN 'whole'
             WHEN source.relation IS NULL OR target.relation IS NULL THEN 'pending'
-            WHEN target.key IS NULL THEN 'sharded'
+            WHEN target.key IS NULL OR target.key = 0 AND source.colocation = target.colocation THEN 'sharded'
             WHEN source.colocation = target.colocation AND NOT howdah.is_appended(source.relation)
                  AND (c).conkey[array_position((c).confkey, target.key)] = source.key THEN 'sharded'
             ELSE 'impossible' END
@@ -71,7 +71,11 @@ CREATE FUNCTION howdah.check_distributed_table(t howdah.tables) RETURNS void LAN
 DECLARE
     trigger name;
 BEGIN
-    IF howdah.key_family(t.relation, t.key) <> t.key_family
+    IF t.key = 0 THEN
+        PERFORM howdah.refuse(format('single-shard table "%s" needs a column that is not generated', howdah.name_of(t.relation)),
+                              'Give it one, or leave the table undistributed.')
+        WHERE howdah.stored_columns(t.relation) = '{}';
+    ELSIF howdah.key_family(t.relation, t.key) <> t.key_family
         OR (t.layout -> 'Range') - 'values' <> howdah.key_order(t.relation, t.key) THEN
         PERFORM howdah.refuse(
             format('the distribution column of table "%s" cannot change to a type that hashes or sorts differently',
@@ -113,6 +117,11 @@ BEGIN
         PERFORM howdah.check_still_undistributed(c);
     END IF;
     PERFORM howdah.check_hierarchy(c, t);
+    IF t.relation IS NOT NULL AND howdah.follows_schema(c.oid)
+        AND howdah.schema_colocation(c.oid) <> coalesce(t.colocation, 0) THEN
+        PERFORM howdah.refuse(format('table "%s" is not distributed as its schema is', c.relname),
+                              'Undistribute the table before moving it to that schema.');
+    END IF;
     IF t.relation IS NOT NULL THEN
         feature := CASE
             WHEN c.reloftype <> 0 THEN 'OF a composite type'
