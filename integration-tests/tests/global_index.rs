@@ -340,7 +340,6 @@ async fn what_cannot_be_exact_is_refused() {
     for sql in [
         "ALTER TABLE users ADD UNIQUE (id) DEFERRABLE",
         "ALTER TABLE users ADD EXCLUDE (id WITH =)",
-        "CREATE UNIQUE INDEX CONCURRENTLY ON users (id)",
         "CREATE UNIQUE INDEX ON users ((users))",
         "ALTER TABLE users SET UNLOGGED",
         "ALTER TABLE users ALTER tenant TYPE bigint USING tenant",

@@ -79,6 +79,12 @@ async fn tables_and_views_are_made_from_distributed_queries() {
 }
 
 #[tokio::test]
+async fn every_form_of_ddl_has_its_usual_effect() {
+    let twins = Twins::start().await;
+    run_script(&twins, &mut twins.connect().await, "alterations.sql").await;
+}
+
+#[tokio::test]
 async fn shards_follow_their_shell_through_a_migration() {
     let twins = Twins::start().await;
     let mut both = twins.connect().await;
@@ -182,7 +188,6 @@ async fn what_cannot_be_done_right_is_refused_and_leaves_nothing() {
     .await;
     for sql in [
         "ALTER TABLE t ADD UNIQUE (n) DEFERRABLE",
-        "CREATE UNIQUE INDEX CONCURRENTLY ON t (n)",
         "ALTER TABLE t DROP COLUMN k",
         "ALTER TABLE t ALTER k TYPE text",
         "ALTER TABLE t ALTER k TYPE bigint USING k + 1",
@@ -204,7 +209,6 @@ async fn what_cannot_be_done_right_is_refused_and_leaves_nothing() {
         "SELECT run('CREATE TABLE unseen ()')",
         "SELECT run('SELECT create_reference_table(''u'')')",
         "DO 'BEGIN PERFORM FROM t; END'",
-        "DO 'BEGIN ALTER TABLE t ALTER n TYPE int USING n + 1; END'",
     ] {
         both.assert_refused(sql).await;
     }

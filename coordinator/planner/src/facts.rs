@@ -171,6 +171,8 @@ pub(crate) struct ForeignKey {
 pub(crate) struct Code {
     pub opaque: bool,
     pub uses_sequences: bool,
+    /// It seems to hold DDL.
+    pub changes_schema: bool,
     /// The names that it passes to `set_config` or `SET`. None stands for a computed one.
     pub settings: Vec<Option<String>>,
     /// It reads `now()` or one of its kin.

@@ -1,9 +1,9 @@
 //! `DO` blocks, and calls of code that may change the schema. Such code runs at home, and then its DDL, its role changes
 //! and its writes to reference tables are repeated.
 
-use super::calls::{call_others, keyed, run_at_home};
+use super::calls::{ask_home_json, call_others, keyed, run_at_home};
 use super::change::{self, Command};
-use super::{distribute, reading, reference, roles};
+use super::{distribute, reading, reference, rewrites, roles};
 use crate::executor::{Call, Executor};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
@@ -58,7 +58,9 @@ async fn begin(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
 }
 
 async fn end(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
-    let report = change::end(executor, json!({ "is_block": true })).await?;
+    let commands: Vec<Command> = ask_home_json(executor, keyed(executor, "SELECT howdah.pending_commands($1)")).await?;
+    let commands = with_statements(&commands);
+    let report = change::end(executor, json!({ "is_block": true, "rewrites": rewrites::of(&commands)? })).await?;
     let (additions, removals) = roles::changes(executor).await?.map(<(Call, Call)>::from).unzip();
     if report.has_temporary {
         executor.note_temporary_objects();
@@ -67,8 +69,8 @@ async fn end(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
     if additions.is_some() || !report.commands.is_empty() {
         let mut calls = vec![change::begin(executor, "block", is_secret)];
         calls.extend(additions);
-        for command in &report.commands {
-            calls.extend(replay(executor, command)?);
+        for (command, statement) in &commands {
+            calls.extend(replay(executor, command, statement.as_ref())?);
         }
         calls.extend(removals);
         for call in calls {
@@ -80,12 +82,29 @@ async fn end(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
     distribute::carry_out_requests(executor).await
 }
 
-fn replay(executor: &Executor, command: &Command) -> SqlResult<Option<Call>> {
+/// Finds each command's statement. One `EXECUTE` may have run several, and then each of them has the whole text.
+fn with_statements(commands: &[Command]) -> Vec<(&Command, Option<Statement>)> {
+    let verb = |text: &str| text.split_whitespace().next().map(str::to_ascii_uppercase);
+    let mut paired = Vec::new();
+    for run in commands.chunk_by(|one, next| one.text == next.text) {
+        let statements = run[0].text.as_deref().and_then(|text| howdah_planner::parse(text).ok()).unwrap_or_default();
+        let pairs = || run.iter().zip(statements.iter().cycle());
+        let is_aligned = statements.len() == 1
+            || run.len().is_multiple_of(statements.len())
+                && pairs().all(|(command, statement)| verb(&command.tag) == verb(&statement.text));
+        match is_aligned {
+            true => paired.extend(pairs().map(|(command, statement)| (command, Some(statement.clone())))),
+            false => paired.extend(run.iter().map(|command| (command, None))),
+        }
+    }
+    paired
+}
+
+fn replay(executor: &Executor, command: &Command, statement: Option<&Statement>) -> SqlResult<Option<Call>> {
     let sql = match &command.replacement {
         Some(replacement) => Some(replacement.clone()),
         None => {
-            let statements = command.text.as_deref().and_then(|text| howdah_planner::parse(text).ok());
-            let Some([statement]) = statements.as_deref() else { return Err(cannot_repeat(&command.tag)) };
+            let statement = statement.ok_or_else(|| cannot_repeat(&command.tag))?;
             super::check_supported(statement)?;
             reading::outside_home(statement)?
         }

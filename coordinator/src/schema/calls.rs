@@ -56,6 +56,12 @@ fn without_shards(error: SqlError) -> SqlError {
     };
     let is_own = |line: &&str| line.contains(ShardSchema::PREFIX) || line.contains("howdah.apply_");
     let lines: Vec<_> = detail.lines().filter(|line| !is_own(line)).collect();
+    if lines.is_empty() {
+        return SqlError::unsupported(
+            "an object cannot be dropped in the block that ends a distributed table's use of it",
+            "Drop it in a later statement.",
+        );
+    }
     diagnostic.clone().with(field::DETAIL, lines.join("\n")).into()
 }
 

@@ -39,6 +39,8 @@ pub struct Command {
     pub text: Option<String>,
     /// What the other groups run instead.
     pub replacement: Option<String>,
+    /// The object id of the table that it alters.
+    pub table: Option<u32>,
     pub path: String,
     pub role: String,
 }
@@ -148,7 +150,7 @@ async fn hand_out_numbers(executor: &mut Executor, table: &str, sequence: &str) 
     let groups = executor.groups();
     let counts = call_all(executor, &groups, keyed(executor, "SELECT howdah.count_rows($1, $2)").bind(table)).await?;
     for (group, [count]) in groups.into_iter().zip(counts.into_iter().flat_map(complete_rows)) {
-        let draw = keyed(executor, "SELECT howdah.draw_numbers($1, $2, $3)").bind(sequence).bind(count);
+        let draw = Call::internal("SELECT howdah.draw_numbers($1, $2)").bind(sequence).bind(count);
         let numbers = ask_home(executor, draw).await?.unwrap_or_default();
         executor.call(group, Call::internal("SELECT howdah.keep_numbers($1, $2)").bind(sequence).bind(numbers)).await?;
     }

@@ -18,7 +18,7 @@ pub async fn create_concurrently(executor: &mut Executor, text: &str, index: &In
     let tag = match table {
         None | Some(Relation { kind: Kind::Temporary, .. }) => return run_at_home(executor, &marked(text)).await,
         Some(Relation { kind: Kind::Distributed, table, .. }) => {
-            create_on_shards(executor, text, index, &table).await?
+            return create_on_shards(executor, text, index, &table).await;
         }
         Some(_) => {
             // A build that fails leaves an invalid index, which the other groups need as well.
@@ -34,10 +34,15 @@ pub async fn create_concurrently(executor: &mut Executor, text: &str, index: &In
 async fn create_on_shards(executor: &mut Executor, text: &str, index: &IndexStmt, table: &str) -> SqlResult<String> {
     let plain = deparse(NodeEnum::IndexStmt(Box::new(IndexStmt { concurrent: false, ..index.clone() })))?;
     let trial = keyed(executor, &format!("SELECT * FROM howdah.try_index($1, $2, $3, {SEARCH_PATH})"));
-    let trial = executor.call(GroupId::HOME, trial.bind(table).bind(plain)).await?;
-    let Some([name, definition]) = complete_rows(trial).next() else {
+    let trial = executor.call(GroupId::HOME, trial.bind(table).bind(&plain)).await?;
+    let Some([name, definition, is_global]) = complete_rows(trial).next() else {
         return run_at_home(executor, &marked(text)).await;
     };
+    // No write may come between reading the entries of a global index and keeping them, so the build is an ordinary one.
+    if is_global == "t" {
+        executor.transaction.open_implicitly();
+        return change::run_text(executor, &plain).await;
+    }
 
     let ask =
         Call::internal("SELECT * FROM howdah.index_builds($1, $2, $3, $4)").bind(table).bind(&name).bind(definition);
@@ -56,6 +61,7 @@ async fn create_on_shards(executor: &mut Executor, text: &str, index: &IndexStmt
     let (builds, _) = scripts(executor, ask.bind(true)).await?;
     run_scripts(executor, &builds).await?;
     call_all(executor, &executor.groups(), keyed(executor, "SELECT howdah.adopt_indexes($1, $2)").bind(table)).await?;
+    executor.publish_schema_change(Vec::new()).await?;
     Ok(tag)
 }
 

@@ -1,9 +1,9 @@
 //! Commands that act on a table's storage, and so have to name its shards: `TRUNCATE`, `LOCK`, `VACUUM` and their like.
 
 use super::calls::{call_all, complete_rows, keyed, marked, run_at_home, run_everywhere, run_scripts, set_mode};
-use super::global_index;
 use super::reading::{self, deparse, node};
 use super::relations::{self, Kind, NAMED, Relation};
+use super::{change, global_index};
 use crate::executor::{Call, Executor};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
@@ -98,7 +98,14 @@ pub async fn cluster(executor: &mut Executor, text: &str, cluster: &ClusterStmt)
         return Ok("CLUSTER".into());
     }
     let for_shard = |shard| NodeEnum::ClusterStmt(ClusterStmt { relation: Some(shard), ..cluster.clone() });
-    run_on_named(executor, text, &cluster.relation, |shards| shards.into_iter().map(for_shard).collect()).await
+    let tag =
+        run_on_named(executor, text, &cluster.relation, |shards| shards.into_iter().map(for_shard).collect()).await?;
+    // The table remembers the index, so the other groups' shells must too.
+    if let Some(table) = relations::names(table).pop() {
+        let index = relations::quoted([&*cluster.indexname]);
+        change::run_text(executor, &format!("ALTER TABLE {table} CLUSTER ON {index}")).await?;
+    }
+    Ok(tag)
 }
 
 pub async fn reindex(executor: &mut Executor, text: &str, reindex: &ReindexStmt) -> SqlResult<String> {

@@ -18,6 +18,7 @@ mod partitions;
 mod reading;
 mod reference;
 mod relations;
+mod rewrites;
 mod roles;
 mod rows;
 mod worker_command;

@@ -41,14 +41,14 @@ pub fn relations(nodes: &[Node]) -> impl Iterator<Item = &RangeVar> {
     })
 }
 
-fn commands(alter: &AlterTableStmt) -> impl Iterator<Item = &AlterTableCmd> {
+pub fn commands(alter: &AlterTableStmt) -> impl Iterator<Item = &AlterTableCmd> {
     alter.cmds.iter().filter_map(|command| match &command.node {
         Some(NodeEnum::AlterTableCmd(command)) => Some(&**command),
         _ => None,
     })
 }
 
-fn definition(command: &AlterTableCmd) -> Option<&NodeEnum> {
+pub fn definition(command: &AlterTableCmd) -> Option<&NodeEnum> {
     command.def.as_ref()?.node.as_ref()
 }
 

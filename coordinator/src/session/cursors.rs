@@ -100,6 +100,10 @@ impl Session {
         let prefix = format!("DECLARE {} {scroll} CURSOR {hold} FOR ", quote::identifier(name));
         let mut rows = self.executor.start_step(routed, &mut run, &inner.formats, Usage::After(&prefix)).await?;
         self.executor.drain(&mut rows.flight).await?;
+        // Its functions run later, when nothing follows what they do to the schema.
+        if query.plan.effects.administers {
+            self.end_query(query, &inner).await?;
+        }
         let group = rows.flight.members[0].group;
         let (columns, text, birth) = (columns.clone(), portal.prepared.text.clone(), self.birth());
         let cursor = Cursor { group, source, columns, is_binary: has(BINARY), is_held: has(HOLD), text, birth };

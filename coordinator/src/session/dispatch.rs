@@ -168,12 +168,6 @@ impl Session {
         if let Some(tag) = Box::pin(self.materialise(statement, portal)).await? {
             return Ok(tag);
         }
-        if !portal.parameters.is_empty() {
-            return Err(SqlError::unsupported(
-                "this statement cannot take parameters",
-                "Write the values in its text.",
-            ));
-        }
         if matches!(statement.node, NodeEnum::LockStmt(_)) {
             self.require_block("LOCK TABLE")?;
         }

@@ -32,4 +32,6 @@ async fn partitioned_tables_behave_as_on_one_server() {
     );
     session.execute("INSERT INTO ticks SELECT n, date '2024-01-01' + n FROM generate_series(0, 99) n").await;
     assert_eq!(session.value("SELECT count(*) FROM ticks_p2024_02").await, "29");
+    session.execute("CALL drop_old_time_partitions('ticks', older_than => '2024-03-31')").await;
+    assert_eq!(session.value("SELECT count(*) FROM ticks").await, "40");
 }

@@ -40,6 +40,8 @@ UPDATE sales_feb_a SET shop = 9 - shop;
 UPDATE sales SET id = nextval('sales_id_seq') WHERE amount = 33;
 SELECT tableoid::regclass, * FROM sales;
 SELECT amount FROM sales ORDER BY amount DESC LIMIT 25 FOR UPDATE;
+WITH gone AS (DELETE FROM sales WHERE amount > 55 RETURNING id) SELECT count(*), (SELECT count(*) FROM sales_feb) FROM gone;
+WITH made AS (UPDATE sales SET amount = 0 WHERE amount > 50 RETURNING id) DELETE FROM sales_feb_a WHERE amount IN (SELECT 0 FROM made); -- refused
 
 -- Partitions come and go.
 CREATE TABLE sales_rest PARTITION OF sales DEFAULT;

@@ -100,6 +100,10 @@ const ADMINISTRATIVE_FUNCTIONS: &[&str] = &[
     "create_global_index",
     "create_distributed_function",
     "create_time_partitions",
+    "undistribute_table",
+    "alter_distributed_table",
+    "citus_schema_distribute",
+    "citus_schema_undistribute",
 ];
 /// Their values are object ids, which differ between groups. Text search names are looked up alike everywhere.
 const HOME_TYPES: &[&str] = &[
@@ -245,7 +249,7 @@ pub fn add_effects(node: &NodeEnum, facts: &Facts, effects: &mut Effects) {
     effects.opaque |= matches!(node, NodeEnum::TypeCast(_)) && traits(node, facts).prefers_home;
     for (name, function) in callees(node, facts) {
         add_code(&function.code, effects);
-        effects.administers |= ADMINISTRATIVE_FUNCTIONS.contains(&name);
+        effects.administers |= ADMINISTRATIVE_FUNCTIONS.contains(&name) || function.code.changes_schema;
         if function.builtin && is_home_only(name) {
             effects.uses_sequences |= SEQUENCE_FUNCTIONS.contains(&name);
             effects.opaque |= function.volatile || name.contains("_to_xml") || name.starts_with("txid_");

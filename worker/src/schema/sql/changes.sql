@@ -12,6 +12,12 @@ BEGIN
     END IF;
 END $$;
 
+-- Whether code seems to hold DDL, so that a call of it is watched as a DO block is. Code that commits cannot be.
+CREATE FUNCTION howdah.may_change_schema(source text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN source ~* ($re$(^|[;'$]|\m(begin|then|else|loop)|--[^\n]*\n|\*/)\s*((create(?!\s+((local|global)\s+)?temp)|alter|drop)\s+\w+\s$re$
+                  || '|(grant|revoke)\s[^;]*\mon\s|comment\s+on\s)|howdah\.requests')
+   AND source !~* '\m(commit|rollback)\s*(;|and\s)';
+
 -- Each group has a clock of its own, so these would differ between shards.
 CREATE FUNCTION howdah.check_clockless(expression text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -57,9 +63,12 @@ BEGIN
     PERFORM howdah.check_table(relation);
     IF t.key IS NOT NULL THEN
         IF is_rewritten AND hints ? 'is_block' THEN
-            PERFORM howdah.refuse(format('distributed table "%s" cannot be rewritten from inside a DO block',
-                                         c.relname),
-                                  'Run the ALTER TABLE as a statement of its own.');
+            hints := hints -> 'rewrites' -> howdah.root_of(relation)::text;
+            IF hints -> 'is_tangled' IS DISTINCT FROM 'false' THEN
+                PERFORM howdah.refuse(
+                    format('the commands of this block that rewrite distributed table "%s" depend on each other', c.relname),
+                    'Run each ALTER TABLE as a statement of its own.');
+            END IF;
         END IF;
         PERFORM howdah.refuse('the distribution column of a table with a global index cannot be converted with USING',
                               'Leave out USING, or drop the index first.')
@@ -95,12 +104,13 @@ CALL howdah.make_exact('howdah.describe_work');
 --   redefaulted  the columns whose default it sets or drops
 --   partition    the table that it attaches or detaches, which spares the other partitions
 --   is_block     it is a DO block
+--   rewrites     for each table that the block alters, its own `conversions` and `redefaulted`
 CREATE FUNCTION howdah.end_change(key text, hints jsonb) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     own xid8 := pg_current_xact_id_if_assigned();
     entries howdah.journal[] := ARRAY(SELECT j FROM howdah.journal j WHERE transaction = own ORDER BY position);
-    commands jsonb := (SELECT coalesce(jsonb_agg(command), '[]') FROM unnest(entries) WHERE kind = 'permanent');
+    commands jsonb := howdah.pending_commands(key);
     all_grants boolean := (hints ->> 'all_grants')::boolean OR hints ? 'is_block' AND jsonb_path_exists(
         commands, '$[*].tag ? (@ == "GRANT" || @ == "REVOKE" || @ == "ALTER SCHEMA" || @ == "DROP OWNED")');
     rewritten oid[] := ARRAY(SELECT relation FROM unnest(entries) WHERE kind = 'rewritten');
@@ -115,6 +125,10 @@ BEGIN
         SELECT relation
         FROM (SELECT member, position FROM unnest(entries), howdah.with_partitions(relation) member
               WHERE kind IN ('touched', 'rewritten') AND (member = relation OR hints ->> 'partition' IS NULL)
+              UNION ALL
+              SELECT howdah.with_partitions(typed.oid), position
+              FROM unnest(entries) JOIN pg_class type ON type.oid = relation AND type.relkind = 'c'
+              JOIN pg_class typed ON typed.reloftype = type.reltype
               UNION ALL
               SELECT howdah.with_partitions(howdah.find(hints ->> 'partition')), NULL
               UNION ALL
@@ -134,6 +148,14 @@ BEGIN
             SELECT howdah.describe_work(relation, rewritten, hints) FROM unnest(touched) relation
             WHERE relation NOT IN (SELECT (member ->> 'table')::oid
                                    FROM unnest(joining) plan, jsonb_array_elements(plan -> 'members') member)));
+END $$;
+
+CREATE FUNCTION howdah.pending_commands(key text) RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.check_key(key);
+    RETURN to_jsonb(ARRAY(SELECT command FROM howdah.journal
+                          WHERE transaction = pg_current_xact_id_if_assigned() AND kind = 'permanent' ORDER BY position));
 END $$;
 
 -- Runs a command of a DO block as the block did.

@@ -35,9 +35,14 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN QUERY
     SELECT 'tables', howdah.distribution_call(t, first_value(t.relation) OVER peers, cluster_layout)
-    FROM howdah.tables t JOIN pg_class c ON c.oid = t.relation WHERE NOT c.relispartition AND howdah.schema_colocation(c.oid) IS NULL
+    FROM howdah.tables t JOIN pg_class c ON c.oid = t.relation
+    WHERE NOT c.relispartition AND howdah.schema_colocation(c.oid) IS NULL
     WINDOW peers AS (PARTITION BY t.colocation ORDER BY t.relation::regclass::text)
     ORDER BY t.key IS NOT NULL, first_value(t.relation::regclass::text) OVER peers, t.relation::regclass::text;
+
+    RETURN QUERY
+    SELECT 'tables', format('SELECT citus_schema_distribute(%L);', namespace::regnamespace)
+    FROM howdah.schemas ORDER BY namespace::regnamespace::text;
 
     RETURN QUERY
     SELECT 'indexes', format('DROP INDEX IF EXISTS %s; SELECT create_global_index(%L, %L, %L);', g.index::regclass,

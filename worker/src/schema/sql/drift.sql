@@ -34,7 +34,8 @@ BEGIN
     UNION
     -- A failed concurrent build may leave an invalid index anywhere, but that of a partitioned table only lacks partitions.
     SELECT concat_ws(' ', 'index', replace(replace(pg_get_indexdef(indexrelid), ' ON ONLY ', ' ON '), own, shown),
-                     CASE WHEN NOT indisvalid THEN 'invalid' END, 'partition of ' || howdah.name_of(inhparent))
+                     CASE WHEN NOT indisvalid THEN 'invalid' END, 'partition of ' || howdah.name_of(inhparent),
+                     CASE WHEN indisclustered THEN 'clustered' END, CASE WHEN indisreplident THEN 'identifying' END)
     FROM pg_index LEFT JOIN pg_inherits ON inhrelid = indexrelid
     WHERE indrelid = relation AND (indisvalid OR howdah.is_partitioned(relation))
     UNION
@@ -84,7 +85,8 @@ BEGIN
     WHERE name IS NOT NULL AND NOT EXISTS (SELECT FROM pg_trigger WHERE (tgrelid, tgname, tgenabled) = (shell, name, 'A'))
     UNION ALL
     SELECT format('shard %s lacks the check of its keys', id) FROM howdah.shards
-    WHERE relation = shell AND NOT howdah.is_appended(shell) AND NOT howdah.is_partitioned(shell)
+    WHERE relation = shell AND NOT howdah.is_partitioned(shell)
+      AND (SELECT layout ?| '{Hash,Range}' FROM howdah.tables WHERE relation = shell)
       AND NOT EXISTS (SELECT FROM pg_constraint WHERE (conrelid, conname) = (shard, 'howdah_hash'))
     UNION ALL
     SELECT format('shard %s lacks the trigger of global index %s', s.id, g.index::regclass)

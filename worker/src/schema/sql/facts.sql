@@ -70,6 +70,7 @@ BEGIN
         'notifies', howdah.mentions_notification(bodies) AND NOT howdah.commits(bodies),
         'takes_advisory_locks', bodies ~* '\mpg_(try_)?advisory_\w+\s*\(',
         'reads_clock', reads_clock, 'changes_roles', CASE WHEN bodies <> '' THEN howdah.role_changes_in(bodies) END,
+        'changes_schema', bodies <> '' AND howdah.may_change_schema(bodies),
         'changes_indexes', EXISTS (SELECT FROM unnest(opaque) f WHERE howdah.local_result('function', f) -> 'changes_indexes' = 'true'),
         'uses_sequences', source ~* '(next|curr|set|last)val',
         'settings', settings);

@@ -56,7 +56,7 @@ RETURN (SELECT CASE c.relkind
     END FROM pg_class c WHERE c.oid = relation);
 
 CREATE FUNCTION howdah.note_command(mode text, tag text, temporary boolean, permanent boolean, replacement text,
-                                    path text)
+                                    path text, altered oid DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF mode IS DISTINCT FROM 'statement' AND mode IS DISTINCT FROM 'block' THEN
@@ -66,6 +66,9 @@ BEGIN
         ELSIF temporary THEN
             RAISE INFO USING ERRCODE = 'HD001', MESSAGE = 'temporary objects were changed';
         END IF;
+    ELSIF permanent AND current_setting('howdah.author') <> coalesce(nullif(current_setting('role'), 'none'), session_user) THEN
+        PERFORM howdah.refuse(format('%s cannot be run from a SECURITY DEFINER function of another role', tag),
+                              format('Run SET ROLE %I first.', current_setting('howdah.author')));
     ELSIF temporary AND permanent THEN
         PERFORM howdah.refuse(format('one %s cannot name both temporary and permanent objects', tag),
                               'Use one statement for each kind.');
@@ -73,6 +76,7 @@ BEGIN
         INSERT INTO howdah.journal (kind, command)
         VALUES (CASE WHEN temporary THEN 'temporary' ELSE 'permanent' END, jsonb_build_object(
             'tag', tag, 'path', path, 'role', current_setting('role'), 'replacement', replacement,
+            'table', altered::bigint,
             'text', CASE mode WHEN 'block' THEN howdah.running_statement() END));
     END IF;
 END $$;
@@ -118,6 +122,9 @@ DECLARE
     temporary boolean := false;
     permanent boolean := tag = 'DROP OWNED';
     replacement text;
+    altered oid;
+    -- The commands that this one leads to have an author of their own.
+    author text := current_setting('howdah.author');
 BEGIN
     PERFORM set_config('howdah.unguarded_depth', '', true);
     IF tag IN ('CREATE EXTENSION', 'ALTER EXTENSION') AND starts_with(mode, 'extension ') THEN
@@ -141,10 +148,13 @@ BEGIN
             permanent := true;
             INSERT INTO howdah.journal (kind, relation)
             SELECT 'touched', object.relation
-            WHERE object.kind IN ('r', 'p', 'm', 'f', 'S') AND howdah.is_recording(mode);
+            WHERE object.kind IN ('r', 'p', 'm', 'f', 'S', 'c') AND howdah.is_recording(mode);
             INSERT INTO howdah.journal (kind, relation)
             SELECT 'schema', object.objid WHERE object.command_tag = 'CREATE SCHEMA' AND howdah.is_recording(mode);
-            PERFORM howdah.detach_shards(object.relation) WHERE object.kind = 'p' AND tag = 'ALTER TABLE';
+            IF starts_with(tag, 'ALTER ') AND howdah.is_distributed(object.relation) THEN
+                altered := howdah.root_of(object.relation);
+                PERFORM howdah.follow_at_once(object.relation) WHERE mode IN ('statement', 'block');
+            END IF;
         END IF;
         IF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN
             replacement := howdah.empty_definition(object.relation);
@@ -155,7 +165,8 @@ BEGIN
             PERFORM howdah.switch_mode(mode);
         END IF;
     END LOOP;
-    PERFORM howdah.note_command(mode, tag, temporary, permanent, replacement, path);
+    PERFORM set_config('howdah.author', author, true);
+    PERFORM howdah.note_command(mode, tag, temporary, permanent, replacement, path, altered);
 END $$;
 CALL howdah.make_exact('howdah.after_command');
 
@@ -206,6 +217,12 @@ BEGIN
     END IF;
 END $$;
 
+-- Runs just before each of the next two, with the command's own rights. The other groups repeat it as the session's role.
+CREATE FUNCTION howdah.note_author() RETURNS event_trigger LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_catalog.set_config('howdah.author', current_user, true);
+END $$;
+
 -- These two pin no search_path, because they have to read the client's. Every name in them is qualified.
 CREATE FUNCTION howdah.on_end() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER AS $$
 BEGIN
@@ -232,10 +249,14 @@ CREATE EVENT TRIGGER howdah_start ON ddl_command_start
 WHEN TAG IN ('CREATE EXTENSION', 'ALTER EXTENSION', 'CREATE TABLE', 'ALTER TABLE', 'CREATE INDEX', 'ALTER INDEX',
              'ALTER MATERIALIZED VIEW', 'ALTER TYPE')
 EXECUTE FUNCTION howdah.on_start();
+CREATE EVENT TRIGGER howdah_author_of_end ON ddl_command_end EXECUTE FUNCTION howdah.note_author();
+CREATE EVENT TRIGGER howdah_author_of_drop ON sql_drop EXECUTE FUNCTION howdah.note_author();
 CREATE EVENT TRIGGER howdah_end ON ddl_command_end EXECUTE FUNCTION howdah.on_end();
 CREATE EVENT TRIGGER howdah_drop ON sql_drop EXECUTE FUNCTION howdah.on_drop();
 CREATE EVENT TRIGGER howdah_rewrite ON table_rewrite EXECUTE FUNCTION howdah.on_rewrite();
 ALTER EVENT TRIGGER howdah_start ENABLE ALWAYS;
+ALTER EVENT TRIGGER howdah_author_of_end ENABLE ALWAYS;
+ALTER EVENT TRIGGER howdah_author_of_drop ENABLE ALWAYS;
 ALTER EVENT TRIGGER howdah_end ENABLE ALWAYS;
 ALTER EVENT TRIGGER howdah_drop ENABLE ALWAYS;
 ALTER EVENT TRIGGER howdah_rewrite ENABLE ALWAYS;

@@ -124,7 +124,6 @@ BEGIN
     END IF;
     IF t.relation IS NOT NULL THEN
         feature := CASE
-            WHEN c.reloftype <> 0 THEN 'OF a composite type'
             WHEN c.relam NOT IN (0, (SELECT oid FROM pg_am WHERE amname = 'heap')) THEN 'an access method other than heap'
             WHEN EXISTS (SELECT FROM pg_rewrite WHERE ev_class = c.oid) THEN 'rules'
             WHEN t.key IS NULL AND c.relforcerowsecurity THEN 'FORCE ROW LEVEL SECURITY' END;

@@ -50,9 +50,9 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
 END;
 
 -- Tries CREATE INDEX on the empty shell and takes it back. That gives PostgreSQL's own errors and its choice of name.
--- Both results are NULL if IF NOT EXISTS found the index, or if the table is partitioned, which PostgreSQL refuses.
+-- The results are NULL if IF NOT EXISTS found the index, or if the table is partitioned, which PostgreSQL refuses.
 CREATE FUNCTION howdah.try_index(key text, table_name text, statement text, path text, OUT name text,
-                                 OUT definition text)
+                                 OUT definition text, OUT is_global boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     shell oid := howdah.find(table_name);
@@ -68,12 +68,9 @@ BEGIN
     EXECUTE statement;
     PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
     PERFORM howdah.check_table(shell);
-    PERFORM howdah.refuse('a unique index without the distribution column cannot be built concurrently',
-                          'Leave out CONCURRENTLY. Writes to the table then wait for the build.')
-    FROM pg_index i JOIN howdah.tables t ON t.relation = i.indrelid
-    WHERE i.indrelid = shell AND i.indexrelid <> ALL (known) AND i.indisunique AND NOT howdah.is_keyed(i, t.key);
-    SELECT howdah.name_of(indexrelid), pg_get_indexdef(indexrelid) INTO name, definition
-    FROM pg_index WHERE indrelid = shell AND indexrelid <> ALL (known);
+    SELECT howdah.name_of(indexrelid), pg_get_indexdef(indexrelid), indisunique AND NOT howdah.is_keyed(i, t.key)
+    INTO name, definition, is_global
+    FROM pg_index i JOIN howdah.tables t ON t.relation = indrelid WHERE indrelid = shell AND indexrelid <> ALL (known);
     RAISE SQLSTATE 'HD002';
 EXCEPTION WHEN SQLSTATE 'HD002' THEN
     RETURN;

@@ -81,22 +81,17 @@ BEGIN
     PERFORM howdah.on_shards(shell, howdah.index_attachments(shell, model));
 END $$;
 
--- Follows an ALTER TABLE of a partitioned shell at once, or a later command of the same DO block could take a former
--- partition's shards for partitions still, and drop them.
 CREATE FUNCTION howdah.detach_shards(shell oid) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     model oid := howdah.model_shard(shell);
-    mode text := howdah.mode();
     former howdah.shards;
 BEGIN
     FOR former IN
         SELECT s.* FROM pg_inherits JOIN howdah.shards s ON s.shard = inhrelid
         WHERE inhparent = model AND howdah.parent_of(s.relation) IS DISTINCT FROM shell
     LOOP
-        PERFORM howdah.switch_mode('reconcile');
         PERFORM howdah.on_shards(shell, howdah.alter_table(model, ARRAY['DETACH PARTITION ' || former.shard::regclass]));
         PERFORM howdah.tie_parts(former.relation);
-        PERFORM howdah.switch_mode(mode);
     END LOOP;
 END $$;
 

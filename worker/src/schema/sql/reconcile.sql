@@ -53,7 +53,7 @@ BEGIN
     RETURN QUERY SELECT howdah.ensure_shard_schema(shell, id, namespace) FROM jsonb_to_recordset(shards) s (id bigint);
 END $$;
 
--- Follows a change of the shell's name or schema.
+-- Follows a change of the shell's schema.
 CREATE FUNCTION howdah.place_shards(key text, shell oid, namespace oid) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -61,10 +61,6 @@ DECLARE
     s howdah.shards;
 BEGIN
     PERFORM howdah.check_key(key);
-    IF model.relname <> howdah.name_of(shell) THEN
-        PERFORM howdah.on_shards(shell,
-                                 howdah.alter_table(model.oid, ARRAY[format('RENAME TO %I', howdah.name_of(shell))]));
-    END IF;
     IF split_part(model.relnamespace::regnamespace::text, '_', 4) <> namespace::text THEN
         FOR s IN SELECT * FROM howdah.shards WHERE relation = shell ORDER BY id LOOP
             EXECUTE format('ALTER TABLE %s SET SCHEMA %I', s.shard::regclass,
@@ -72,6 +68,31 @@ BEGIN
         END LOOP;
         PERFORM howdah.on_shards(shell, howdah.table_grants(shell, model.oid));
     END IF;
+END $$;
+
+-- Follows each command that alters a shell, where a later command of the same block could not do without it: that may
+-- take a name which was given up, or drop a former parent or the type of a former column. No user's expression runs here.
+CREATE FUNCTION howdah.follow_at_once(shell oid) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    model oid := howdah.model_shard(shell);
+    mode text := howdah.mode();
+    renames text[];
+BEGIN
+    IF model IS NULL THEN
+        RETURN;
+    END IF;
+    PERFORM howdah.switch_mode('reconcile');
+    PERFORM howdah.detach_shards(shell);
+    PERFORM howdah.on_shards(shell, howdah.alter_table(model, ARRAY[format('RENAME TO %I', howdah.name_of(shell))]))
+    WHERE howdah.name_of(model) <> howdah.name_of(shell);
+    PERFORM howdah.on_shards(shell, howdah.part_renames(shell, model));
+    IF mode IN ('block', 'replay') THEN
+        renames := howdah.column_renames(shell, model);
+        PERFORM howdah.on_shards(shell, renames);
+        PERFORM howdah.on_shards(shell, howdah.column_drops(shell, model));
+        PERFORM howdah.break_seals(howdah.leaves(shell)) WHERE renames <> '{}';
+    END IF;
+    PERFORM howdah.switch_mode(mode);
 END $$;
 
 CREATE FUNCTION howdah.tie_parts(shell oid) RETURNS void LANGUAGE plpgsql AS $$
@@ -123,7 +144,7 @@ BEGIN
     PERFORM howdah.on_shards(shell, renames);
     layout := howdah.column_layout(shell, model, conversions, fills);
     PERFORM howdah.on_shards(shell, layout, path);
-    PERFORM howdah.break_seals(shell) WHERE cardinality(renames || layout) > 0;
+    PERFORM howdah.break_seals(howdah.leaves(shell)) WHERE cardinality(renames || layout) > 0;
     PERFORM howdah.on_shards(shell, howdah.column_properties(shell, model), path);
 END $$;
 
@@ -160,7 +181,6 @@ BEGIN
         model := howdah.model_shard(shell);
         CONTINUE WHEN model IS NULL;
         PERFORM howdah.place_shards(key, shell, (item ->> 'namespace')::oid);
-        PERFORM howdah.on_shards(shell, howdah.part_renames(shell, model));
         PERFORM howdah.reconcile_columns(shell, item -> 'conversions', item -> 'fills', path);
         PERFORM howdah.on_shards(shell, howdah.constraint_changes(shell, model, false), path);
         PERFORM howdah.on_shards(shell, howdah.part_definitions(shell, model), path);

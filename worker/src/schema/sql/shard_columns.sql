@@ -49,6 +49,11 @@ BEGIN
         ORDER BY want.is_dropped DESC, number);
 END $$;
 
+CREATE FUNCTION howdah.column_drops(shell oid, shard oid) RETURNS text[] LANGUAGE sql STABLE
+RETURN howdah.alter_table(shard, ARRAY(
+    SELECT format('DROP COLUMN %I CASCADE', have.name) FROM howdah.columns want JOIN howdah.columns have USING (number)
+    WHERE want.relation = shell AND have.relation = shard AND want.is_dropped AND NOT have.is_dropped));
+
 -- `fill` is what existing rows get.
 CREATE FUNCTION howdah.column_definition(c howdah.columns, fill text) RETURNS text LANGUAGE sql STABLE
 RETURN format('%I %s', (c).name, (c).type) || CASE (c).generated

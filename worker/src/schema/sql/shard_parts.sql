@@ -140,9 +140,16 @@ BEGIN
         JOIN pg_index hi ON hi.indrelid = shard JOIN pg_class have ON have.oid = hi.indexrelid
             AND have.relname = want.relname,
         unnest(ARRAY(SELECT format('ALTER INDEX %s %s', have.oid::regclass, clause)
-                     FROM howdah.option_clauses(want.reloptions, have.reloptions) clause)
+                     FROM (SELECT howdah.option_clauses(want.reloptions, have.reloptions)
+                           UNION ALL
+                           SELECT format('ALTER COLUMN %s SET STATISTICS %s', attnum, coalesce(w.attstattarget, -1))
+                           FROM pg_attribute w JOIN pg_attribute h USING (attnum)
+                           WHERE (w.attrelid, h.attrelid) = (want.oid, have.oid)
+                             AND w.attstattarget IS DISTINCT FROM h.attstattarget) clauses (clause))
                || howdah.alter_table(shard, ARRAY[
-                      CASE WHEN wi.indisclustered > hi.indisclustered THEN format('CLUSTER ON %I', want.relname) END,
+                      CASE WHEN wi.indisclustered > hi.indisclustered THEN format('CLUSTER ON %I', want.relname)
+                           WHEN hi.indisclustered AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = shell AND indisclustered)
+                               THEN 'SET WITHOUT CLUSTER' END,
                       CASE WHEN wi.indisreplident > hi.indisreplident
                           THEN format('REPLICA IDENTITY USING INDEX %I', want.relname) END
                   ])) statement

@@ -49,12 +49,23 @@ impl<'a> Change<'a> {
         self.deletes && !referenced.is_empty() || self.updated.iter().any(|column| referenced.contains(column))
     }
 
+    /// Whether its target may have rows in common with a table. A partition has the columns of its parent.
+    fn overlaps(&self, other: Table) -> bool {
+        let (own, other) = (self.table.relation, other.relation);
+        let is_partitioned = [own.kind, other.kind].contains(&RelationKind::Partitioned) && self.is_sharded();
+        let is_alike =
+            own.columns.len() == other.columns.len() && own.columns.iter().all(|it| other.column(&it.name).is_some());
+        own.id == other.id || is_partitioned && is_alike
+    }
+
     /// Whether it may change what another table shows. Views, triggers and partitions tie undistributed tables together.
     fn may_change(&self, other: Table) -> bool {
         let (own, id) = (self.table.relation, other.relation.id);
         let is_whole =
             !matches!(other.placement, Placement::Sharded { .. }) && !crate::hiding::is_catalog(other.relation);
-        own.id == id || self.affects_dependents() && own.dependents.contains(&id) || !self.is_sharded() && is_whole
+        self.overlaps(other)
+            || self.affects_dependents() && own.dependents.contains(&id)
+            || !self.is_sharded() && is_whole
     }
 
     /// PostgreSQL checks foreign keys, and lets them act, when the whole statement ends. A stage does so at its own end.
@@ -74,8 +85,8 @@ impl<'a> Change<'a> {
         }
         // The rows of a partitioned shard have no identity that a statement can spell.
         let is_table = own.kind == RelationKind::Table || own.kind == RelationKind::Partitioned && !self.is_sharded();
-        let is_blind = !later.has_condition || !is_table;
-        (own.id == other.id && self.makes_rows() && later.finds_rows() && is_blind)
+        let is_blind = !later.has_condition || !is_table || own.id != other.id;
+        (self.overlaps(later.table) && self.makes_rows() && later.finds_rows() && is_blind)
             .then_some("one part would find the rows that another has written")
     }
 }
