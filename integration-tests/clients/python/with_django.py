@@ -42,7 +42,7 @@ call_command("makemigrations", check=True, dry_run=True)
 for step in (introspect, *STEPS, reload_fixture):
     print("#", step.__name__)
     step()
-for target in ("0002",):
+for target in ("0002", "0001", "zero"):
     call_command("migrate", "shop", target)
     introspect()
 teardown_databases(databases, verbosity=0)

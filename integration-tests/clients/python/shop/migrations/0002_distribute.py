@@ -13,8 +13,9 @@ class Migration(migrations.Migration):
         migrations.RunSQL("SET LOCAL citus.shard_count = 4", migrations.RunSQL.noop),
         widen_key("shop_product"),
         widen_key("shop_purchase"),
-        Distribute("Country", reference=True),
-        Distribute("Store"),
-        Distribute("Product"),
-        Distribute("Purchase"),
+        # Undoing it would need cascade_via_foreign_keys, which Distribute does not pass.
+        Distribute("Country", reference=True, reverse_ignore=True),
+        Distribute("Store", reverse_ignore=True),
+        Distribute("Product", reverse_ignore=True),
+        Distribute("Purchase", reverse_ignore=True),
     )
