@@ -36,6 +36,10 @@ INSERT INTO orders VALUES (1, -1); -- fails
 SELECT count(*), count(DISTINCT number) FROM orders;
 SELECT count(*), count(DISTINCT entry), count(DISTINCT line) FROM history;
 
+CREATE PROCEDURE forge(who int) LANGUAGE plpgsql AS 'BEGIN INSERT INTO history (tenant, line) VALUES (who, 0); END';
+SELECT create_distributed_function('forge(int)', 'who');
+CALL forge(1); -- refused
+
 CREATE FUNCTION serialised() RETURNS trigger LANGUAGE plpgsql
     AS 'BEGIN PERFORM pg_advisory_xact_lock(OLD.tenant); RETURN OLD; END';
 CREATE TRIGGER serialised BEFORE DELETE ON history FOR EACH ROW EXECUTE FUNCTION serialised();

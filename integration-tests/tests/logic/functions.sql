@@ -52,6 +52,12 @@ SELECT r FROM tenants, richest(tenant) r;
 SELECT described(8);
 SELECT described(tenant) FROM tenants;
 
+CREATE FUNCTION listed(tenant bigint) RETURNS TABLE (id int, balance numeric) LANGUAGE plpgsql AS $$ BEGIN
+        RETURN QUERY SELECT a.id, a.balance FROM accounts a WHERE a.tenant = listed.tenant;
+    END $$;
+SELECT create_distributed_function('listed(bigint)', 'tenant');
+SELECT * FROM listed(5);
+
 -- It never sees a part of a table, and cannot catch the refusal.
 CREATE FUNCTION reach(who bigint, how text) RETURNS numeric LANGUAGE plpgsql AS $$
     DECLARE n numeric := 0; other bigint; everyone bigint[] := ARRAY(SELECT generate_series(1, 12));

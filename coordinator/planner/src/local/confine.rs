@@ -8,6 +8,7 @@ use super::calls::name_check;
 use super::{Rewriter, SHARD_RANGE, template};
 use crate::analysis::{Meaning, Query, Sharded, analyse};
 use crate::expand::defaults;
+use crate::expand::insert::Insert;
 use crate::hash::oid;
 use crate::locality::Flow;
 use crate::locality::pins::Pinner;
@@ -20,7 +21,7 @@ use crate::{Context, PlanError, identifier, reparse};
 use howdah_common::ids::ColocationId;
 use howdah_common::quote;
 use pg_query::NodeEnum;
-use pg_query::protobuf::{AExprKind, ColumnRef};
+use pg_query::protobuf::{AExprKind, ColumnRef, OverridingKind};
 use std::collections::{BTreeSet, HashSet};
 
 /// What the queries of one function have in common.
@@ -53,9 +54,13 @@ impl Rewriter<'_> {
         if !original.is_query() {
             return Ok(None);
         }
+        let written = &analyse(&original, self.context)?;
+        if sets_identity(written) {
+            return Ok(None);
+        }
         // A shard's own defaults draw from no sequence.
         let mut spelled = Edits::new(&original);
-        defaults::spell_out(&analyse(&original, self.context)?, &mut spelled)?;
+        defaults::spell_out(written, &mut spelled)?;
         let original = reparse(&spelled.render_all().to_string())?;
         let Some(plain) = parameterise(&analyse(&original, self.context)?, &scope.variables) else { return Ok(None) };
         let statement = reparse(&plain.text)?;
@@ -87,6 +92,25 @@ impl Rewriter<'_> {
         scope.changes_indexes |= changes_indexes;
         Ok(Some(template(&confiner.edits.render_all(), &plain.variables)))
     }
+}
+
+/// A shard has no identity columns, so it would not reject a value for one that is `GENERATED ALWAYS`.
+fn sets_identity(query: &Query) -> bool {
+    query.writes().any(|(level, write)| {
+        let Some(target) = query.as_sharded(write.target) else { return false };
+        let insert =
+            Insert::of(query, level).filter(|it| it.node.r#override() != OverridingKind::OverridingSystemValue);
+        let is_given = |value: &NodeEnum| !matches!(value, NodeEnum::SetToDefault(_));
+        target.table.relation.columns.iter().filter(|column| column.identity).any(|column| {
+            let is_inserted =
+                insert.as_ref().is_some_and(|insert| match (insert.position(column), insert.rows(query)) {
+                    (Some(position), Some(rows)) => rows.iter().any(|row| is_given(row.items[position].0)),
+                    (position, _) => position.is_some(),
+                });
+            is_inserted
+                || write.assignments.iter().any(|(name, value)| *name == column.name && value.is_none_or(is_given))
+        })
+    })
 }
 
 /// Each variable is taken to have the key's type, or to be an array of it. One that has another is cast.
@@ -169,7 +193,9 @@ impl Confiner<'_, '_> {
         // The caller may have privileges on some columns only.
         let columns = relations::renamed_columns(query, item, table).into_iter().zip(&own.needed);
         let columns = columns.filter_map(|(column, &is_needed)| is_needed.then_some(column));
-        let list = Sql::join(columns.chain(system.into_iter().map(str::to_owned)), ", ");
+        // Unqualified, a column could be taken for a variable of the same name.
+        let qualified = |column| format!("{}.{column}", identifier(&table.relation.name));
+        let list = Sql::join(columns.chain(system.into_iter().map(str::to_owned)).map(qualified), ", ");
         let from = relations::scan(query, table, relations::shard_name(table), &self.edits);
         let subquery = sql!["(SELECT ", list, " FROM ", from, " WHERE ", test, ")"];
         relations::substitute(query, item, table, subquery, &mut self.edits);
