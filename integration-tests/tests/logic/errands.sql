@@ -38,7 +38,7 @@ SELECT count(*), count(DISTINCT entry), count(DISTINCT line) FROM history;
 
 CREATE PROCEDURE forge(who int) LANGUAGE plpgsql AS 'BEGIN INSERT INTO history (tenant, line) VALUES (who, 0); END';
 SELECT create_distributed_function('forge(int)', 'who');
-CALL forge(1); -- refused
+CALL forge(1); -- fails
 
 CREATE FUNCTION serialised() RETURNS trigger LANGUAGE plpgsql
     AS 'BEGIN PERFORM pg_advisory_xact_lock(OLD.tenant); RETURN OLD; END';

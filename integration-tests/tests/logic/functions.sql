@@ -74,6 +74,8 @@ CREATE FUNCTION reach(who bigint, how text) RETURNS numeric LANGUAGE plpgsql AS 
                              AND NOT EXISTS (SELECT FROM ledger l WHERE l.tenant = other AND l.id = a.id);
             WHEN 'outer' THEN SELECT count(l.id) INTO n FROM accounts a LEFT JOIN ledger l ON l.tenant = other AND l.id = a.id
                               WHERE a.tenant = who;
+            WHEN 'nested' THEN SELECT count(l.id) INTO n FROM rates
+                               LEFT JOIN (SELECT * FROM ledger WHERE tenant = other) l ON l.amount = fee;
             WHEN 'dynamic' THEN EXECUTE 'SELECT count(*) FROM accounts' INTO n;
             WHEN 'apart' THEN SELECT sum(amount) INTO n FROM payments WHERE tenant = who;
             WHEN 'update' THEN UPDATE ledger SET amount = 0 WHERE tenant = other;
@@ -94,6 +96,7 @@ SELECT reach(2, 'any'); -- refused
 SELECT reach(2, 'or'); -- refused
 SELECT reach(2, 'anti'); -- refused
 SELECT reach(2, 'outer'); -- refused
+SELECT reach(2, 'nested'); -- refused
 SELECT reach(2, 'dynamic'); -- refused
 SELECT reach(2, 'apart'); -- refused
 SELECT reach(2, 'update'); -- refused

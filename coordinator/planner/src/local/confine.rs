@@ -6,7 +6,7 @@
 
 use super::calls::name_check;
 use super::{Rewriter, SHARD_RANGE, template};
-use crate::analysis::{Meaning, Query, Sharded, analyse};
+use crate::analysis::{Meaning, Query, Sharded, TOP, analyse};
 use crate::expand::defaults;
 use crate::expand::insert::Insert;
 use crate::hash::oid;
@@ -183,7 +183,6 @@ impl Confiner<'_, '_> {
         Ok(Some(()))
     }
 
-    /// A subquery keeps the test below any outer join, where it would be evaluated only for rows that match.
     fn read_behind(&mut self, sharded: Sharded, test: Sql) -> Result<Option<()>, PlanError> {
         let (query, item, table) = (self.query, sharded.key.item, sharded.table);
         let (own, system) = (&query.items[item], relations::system_columns(query, item));
@@ -197,7 +196,14 @@ impl Confiner<'_, '_> {
         let qualified = |column| format!("{}.{column}", identifier(&table.relation.name));
         let list = Sql::join(columns.chain(system.into_iter().map(str::to_owned)).map(qualified), ", ");
         let from = relations::scan(query, table, relations::shard_name(table), &self.edits);
-        let subquery = sql!["(SELECT ", list, " FROM ", from, " WHERE ", test, ")"];
+        let rows = sql!["SELECT ", list, " FROM ", from];
+        let subquery = if table.is_locked || own.level == TOP && own.nullable_from.is_none() {
+            sql!["(", rows, " WHERE ", test, ")"]
+        } else {
+            // Below an outer or anti join, PostgreSQL 16 and later would make the test a condition of that join, and
+            // evaluate it only for rows that match. An arm of a union keeps it, and this one gives no rows.
+            sql!["(", rows.clone(), " WHERE NOT ", test, " UNION ALL ", rows, ")"]
+        };
         relations::substitute(query, item, table, subquery, &mut self.edits);
         relations::restate_dependent_columns(query, item, table, &mut self.edits).map(Some)
     }
