@@ -55,6 +55,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "aggregates",
     "grid",
     "session",
+    "draws",
     "decisions",
     "moves",
     "partition_rows",
