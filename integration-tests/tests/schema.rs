@@ -81,7 +81,11 @@ async fn tables_and_views_are_made_from_distributed_queries() {
 #[tokio::test]
 async fn every_form_of_ddl_has_its_usual_effect() {
     let twins = Twins::start().await;
-    run_script(&twins, &mut twins.connect().await, "alterations.sql").await;
+    let mut both = twins.connect().await;
+    run_script(&twins, &mut both, "alterations.sql").await;
+    if both.oracle.value("SELECT current_setting('server_version_num')::int >= 180000").await == "t" {
+        run_script(&twins, &mut both, "alterations_18.sql").await;
+    }
 }
 
 #[tokio::test]

@@ -145,6 +145,7 @@ BEGIN
     layout := howdah.column_layout(shell, model, conversions, fills);
     PERFORM howdah.on_shards(shell, layout, path);
     PERFORM howdah.break_seals(howdah.leaves(shell)) WHERE cardinality(renames || layout) > 0;
+    PERFORM howdah.on_shards(shell, howdah.unproven_not_nulls(shell, model));
     PERFORM howdah.on_shards(shell, howdah.column_properties(shell, model), path);
 END $$;
 

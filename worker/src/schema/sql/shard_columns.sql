@@ -81,6 +81,18 @@ BEGIN
         ORDER BY want.number));
 END $$;
 
+-- From PostgreSQL 18 on, NOT NULL can be NOT VALID. This gives a shard such a constraint, and later validates it.
+CREATE FUNCTION howdah.unproven_not_nulls(shell oid, shard oid) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN howdah.alter_table(shard, ARRAY(
+        SELECT CASE WHEN have.oid IS NULL AND NOT want.convalidated
+                        THEN format('ADD CONSTRAINT %I %s', want.conname, pg_get_constraintdef(want.oid))
+                    WHEN want.convalidated > have.convalidated THEN format('VALIDATE CONSTRAINT %I', have.conname) END
+        FROM pg_constraint want
+        LEFT JOIN pg_constraint have ON (have.conrelid, have.contype, have.conkey) = (shard, 'n', want.conkey)
+        WHERE (want.conrelid, want.contype) = (shell, 'n')));
+END $$;
+
 CREATE FUNCTION howdah.column_properties(shell oid, shard oid) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN howdah.alter_table(shard, ARRAY(

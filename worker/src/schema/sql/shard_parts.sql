@@ -122,7 +122,11 @@ BEGIN
         LEFT JOIN pg_constraint have ON (have.conrelid, have.conname) = (shard, want.conname), unnest(ARRAY[
             CASE WHEN have.oid IS NULL
                 THEN format('ADD CONSTRAINT %I %s', want.conname, howdah.constraint_definition(want, shard)) END,
-            CASE WHEN want.convalidated > have.convalidated THEN format('VALIDATE CONSTRAINT %I', want.conname) END,
+            -- PostgreSQL 15 has no such column.
+            CASE WHEN to_jsonb(want) ->> 'conenforced' <> to_jsonb(have) ->> 'conenforced'
+                     THEN format('ALTER CONSTRAINT %I %s ENFORCED', want.conname,
+                                 CASE to_jsonb(want) ->> 'conenforced' WHEN 'false' THEN 'NOT' END)
+                 WHEN want.convalidated > have.convalidated THEN format('VALIDATE CONSTRAINT %I', want.conname) END,
             CASE WHEN (want.condeferrable, want.condeferred) <> (have.condeferrable, have.condeferred)
                  THEN format('ALTER CONSTRAINT %I %s', want.conname, howdah.deferral_clause(want)) END
         ]) clause
