@@ -4,6 +4,13 @@
 # Cargo is often installed but not yet on the PATH of a shell that does not log in.
 PATH="$PATH:${CARGO_HOME:-$HOME/.cargo}/bin"
 
+# The account that runs PostgreSQL for root cannot enter root's home.
+if ((EUID == 0)); then
+    POSTGRES_18=/opt/howdah-postgresql-18
+else
+    POSTGRES_18=${XDG_CACHE_HOME:-$HOME/.cache}/howdah-postgresql-18
+fi
+
 has() {
     command -v "$1" >/dev/null
 }
@@ -53,6 +60,16 @@ install_dependencies() {
     has_libclang || missing+=(libclang-dev)
     has_postgres || missing+=(postgresql)
     install_packages "${missing[@]}"
+}
+
+# Debian has one major version in each release, so this one comes from conda-forge.
+install_postgres_18() {
+    any_exists "$POSTGRES_18/conda-meta/postgis-*" && return
+    if ! has micromamba; then
+        echo "error: the tests need micromamba, to install PostgreSQL 18" >&2
+        return 1
+    fi
+    micromamba create --quiet --yes --prefix "$POSTGRES_18" --channel conda-forge 'postgresql=18' postgis
 }
 
 install_test_dependencies() {
