@@ -70,6 +70,8 @@ pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -
         // The lock table is shared: with the defaults above it holds about 150,000 shards and indexes.
         Setting::new("max_locks_per_transaction", "256"),
         Setting::new("wal_level", "logical"),
+        // A load goes on filling these while a finished segment of the log is flushed.
+        Setting::new("wal_buffers", "32MB"),
         // A group's shards are the branches of one statement, which can use only so many cores.
         Setting::new("max_parallel_workers_per_gather", (cores - 1).max(2).to_string()),
         Setting::new("max_parallel_workers", cores.max(8).to_string()),
