@@ -113,6 +113,16 @@ async fn no_step_sees_a_commit_that_overtakes_its_statement() {
 }
 
 #[tokio::test]
+async fn a_snapshot_ends_with_its_statement() {
+    let twins = Twins::start().await;
+    twins.connect().await.execute(&format!("{SCHEMA}; {ROWS}")).await;
+    let mut session = twins.cluster.connect().await;
+    session.execute(&format!("BEGIN; {}; TRUNCATE toys", STATEMENTS[0])).await;
+    let loaded = session.copy_in("COPY toys FROM STDIN (FREEZE)", [&b"1\t1\n"[..]].into_iter()).await.unwrap();
+    assert_eq!((loaded.error, loaded.tags), (None, vec!["COPY 1".to_owned()]));
+}
+
+#[tokio::test]
 async fn no_update_is_lost_on_rows_that_keep_changing() {
     const CLIENTS: usize = 6;
     const ROUNDS: usize = 40;

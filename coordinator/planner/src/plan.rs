@@ -39,6 +39,12 @@ pub enum Command {
     Call,
 }
 
+impl Command {
+    pub fn access_on_one_shard(self) -> Access {
+        if self == Command::Select { Access::Read } else { Access::TopLevelWrite }
+    }
+}
+
 /// What a statement may do besides returning rows and writing its target.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Effects {

@@ -116,6 +116,8 @@ struct Attempt {
     was_declined: bool,
     interrupt: Option<Interrupt>,
     index_batch: Option<global_index::Batch>,
+    /// The groups that retain a snapshot for it.
+    retainers: Vec<GroupId>,
     stocks: errands::Undelivered,
 }
 

@@ -11,6 +11,7 @@ use howdah_proto::tasks::{Action, Cut, Statement};
 use std::collections::{BTreeMap, BTreeSet};
 
 const RETAIN: &str = "SELECT howdah.retain_snapshot()";
+const RELEASE: &str = "SELECT howdah.release_snapshot()";
 
 #[derive(Default)]
 pub enum Retention {
@@ -168,7 +169,22 @@ impl Executor {
                 only.shards = u64::MAX;
             }
             run.retention = Retention::Taken;
+            self.attempt.retainers = works.iter().map(|work| work.group).collect();
         }
         self.launch(works, cut).await
+    }
+
+    pub fn has_retained(&self) -> bool {
+        !self.attempt.retainers.is_empty()
+    }
+
+    /// A snapshot would hold back vacuum and forbid `COPY FREEZE`. `is_last` says that an implicit transaction ends next.
+    pub async fn release_retained(&mut self, is_last: bool) -> SqlResult<()> {
+        let groups = std::mem::take(&mut self.attempt.retainers);
+        if self.in_block() || !is_last {
+            let close = |group| Work::new(group, Origin::Planning, vec![fixed(RELEASE)]);
+            self.collect_work(groups.into_iter().map(close).collect()).await?;
+        }
+        Ok(())
     }
 }

@@ -186,7 +186,7 @@ impl Executor {
                     };
                     let shard = *colocation.shard_for(hashes.first().copied().unwrap_or(0));
                     if hashes.iter().all(|hash| (shard.min_hash..=shard.max_hash).contains(hash)) {
-                        let access = if command == Command::Select { Access::Read } else { Access::TopLevelWrite };
+                        let access = command.access_on_one_shard();
                         return Ok(Routed::Fragment(Placed::on_shard(sql, access, inputs, shard)));
                     }
                     otherwise

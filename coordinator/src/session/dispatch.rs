@@ -126,6 +126,9 @@ impl Session {
             Body::Query(query) => self.run_query(query, portal, manner).await?,
             Body::Utility(statement) => Box::pin(self.run_utility(statement, portal, manner)).await?,
         };
+        if self.executor.has_retained() {
+            Box::pin(self.executor.release_retained(manner.is_last)).await?;
+        }
         self.executor.end_statement();
         Ok(completion)
     }

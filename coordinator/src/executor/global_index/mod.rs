@@ -15,7 +15,7 @@ use howdah_common::catalog::{Colocation, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_planner::indexed::Indexed;
-use howdah_planner::plan::{Access, Command, Plan, Sql};
+use howdah_planner::plan::{Command, Plan, Sql};
 use howdah_proto::tasks::shard_bit;
 use std::collections::BTreeMap;
 
@@ -101,8 +101,7 @@ impl Executor {
 }
 
 fn on_one_shard(sql: &Sql, shard: Shard, command: Command) -> Routed<'_> {
-    let access = if command == Command::Select { Access::Read } else { Access::TopLevelWrite };
-    Routed::Fragment(Placed::on_shard(sql, access, &[], shard))
+    Routed::Fragment(Placed::on_shard(sql, command.access_on_one_shard(), &[], shard))
 }
 
 fn work(call: Call, group: GroupId, shards: u64, writing: Writing) -> Work {

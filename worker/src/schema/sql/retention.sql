@@ -4,15 +4,22 @@
 -- retains the snapshot, and each row that is fetched from it opens another, for a query that a setting holds.
 -- The functions that run such a query have no search_path of their own, because it needs the session's.
 
--- Returns 0, so that it can stand in an OFFSET, which PostgreSQL evaluates even if it expects no rows.
-CREATE FUNCTION howdah.retain_snapshot() RETURNS bigint
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+CREATE FUNCTION howdah.release_snapshot() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     retainer refcursor := 'howdah_retainer';
 BEGIN
     IF EXISTS (SELECT FROM pg_cursor() WHERE name = retainer::text) THEN
         CLOSE retainer;
     END IF;
+END $$;
+
+-- Returns 0, so that it can stand in an OFFSET, which PostgreSQL evaluates even if it expects no rows.
+CREATE FUNCTION howdah.retain_snapshot() RETURNS bigint
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    retainer refcursor := 'howdah_retainer';
+BEGIN
+    PERFORM howdah.release_snapshot();
     PERFORM set_config('howdah.retained', pg_current_snapshot()::text, true);
     OPEN retainer NO SCROLL FOR SELECT howdah.open_requested() FROM (SELECT generate_series(1, 2147483647)) requests;
     RETURN 0;
