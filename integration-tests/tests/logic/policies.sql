@@ -90,6 +90,16 @@ ALTER POLICY joined ON documents USING (tenant IN (SELECT tenant FROM staff WHER
 SET ROLE member;
 SELECT count(*) FROM documents;
 RESET ROLE;
+-- This stands in on PostgreSQL. Howdah's own comes earlier on the search path.
+CREATE FUNCTION public.undistribute_table(regclass, boolean DEFAULT false) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
+SELECT undistribute_table('staff');
+SET ROLE member;
+SELECT count(*) FROM documents; -- refused
+RESET ROLE;
+SELECT create_distributed_table('staff', 'tenant');
+SET ROLE member;
+SELECT count(*) FROM documents;
+RESET ROLE;
 ALTER POLICY joined ON documents USING (tenant <= 5);
 SET ROLE member;
 INSERT INTO documents VALUES (1, 105, 'member', 0, 'c7') ON CONFLICT DO NOTHING;

@@ -171,6 +171,22 @@ BEGIN
     RETURN policy;
 END $$;
 
+-- A shard's policy is dropped with the other shards that it reads, as when their table is undistributed.
+CREATE FUNCTION howdah.restore_policies() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    lost record;
+BEGIN
+    FOR lost IN
+        SELECT p.oid AS policy, p.polname AS name, s.relation, s.shard, c.relowner AS owner
+        FROM pg_policy p JOIN howdah.shards s ON s.relation = p.polrelid JOIN pg_class c ON c.oid = s.shard
+        WHERE NOT EXISTS (SELECT FROM pg_policy WHERE (polrelid, polname) = (s.shard, p.polname))
+    LOOP
+        PERFORM howdah.execute_as(lost.owner, howdah.part_definition('POLICY', lost.policy, lost.relation, lost.shard));
+        PERFORM howdah.tie('pg_policy', oid, 'pg_policy', lost.policy) FROM pg_policy
+        WHERE (polrelid, polname) = (lost.shard, lost.name);
+    END LOOP;
+END $$;
+
 -- Points each trigger on a shard at the best version of its function. The dependency on the original stays.
 CREATE FUNCTION howdah.bind_triggers(wanted howdah.copies[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -213,6 +229,8 @@ DECLARE
     body text;
 BEGIN
     PERFORM howdah.check_key(key), howdah.set_mode(key, 'reconcile');
+    PERFORM howdah.restore_policies()
+    WHERE EXISTS (SELECT FROM howdah.copies WHERE kind = 'policy' AND NOT howdah.has_object(kind, copy));
     -- The name of a view that is gone or has changed may be needed for another.
     FOR known IN
         DELETE FROM howdah.copies c WHERE kind = 'view' AND (c.original, c.shard, c.stamp) NOT IN (
