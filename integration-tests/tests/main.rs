@@ -23,6 +23,7 @@ mod logic;
 mod login;
 mod merge;
 mod plans;
+mod refusals;
 mod retention;
 mod schema;
 mod sdk;
