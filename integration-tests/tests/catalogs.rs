@@ -133,6 +133,8 @@ async fn check_sizes(twins: &Twins, both: &mut Comparison) {
         let shown = both.howdah.value(&format!("SELECT {value} FROM pg_class WHERE relname = '{name}'")).await;
         assert_eq!(shown, sum_of_shards(twins, value, name).await, "{value} of {name}");
     }
+    let through_view = both.howdah.value("SELECT size FROM own_tables WHERE relname = 'orders'").await;
+    assert_eq!(through_view, sum_of_shards(twins, "pg_table_size(oid)", "orders").await);
     let size = both.howdah.value("SELECT pg_size_pretty(pg_table_size('howdah_notes'))").await;
     assert!(Psql::output(twins.cluster.url(), "\\dt+ howdah_notes").await.contains(&format!("|{size}|")));
     let entries_count = "SELECT pg_relation_size('tenants_email_key') > pg_relation_size('tenants_pkey')";
@@ -182,14 +184,13 @@ async fn catalogs_sizes_and_estimates_are_those_of_one_server() {
     both.execute(SHOP).await;
     both.execute("VACUUM ANALYZE").await;
     assert_same_catalogs(&mut both).await;
-    let described =
-        "\\d *.*order*\n\\d+ plans\n\\d+ tenants\n\\d colours\n\\dn\n\\df\n\\da\n\\dT\n\\dy\n\\dX\n\\dp\n\\di\n\\ds";
+    let described = "\\d *.*order*\n\\d+ plans\n\\d+ tenants\n\\d colours\n\\dn\n\\df\n\\da\n\\dT\n\\dy\n\\dX\n\\dp\n\\di\n\\ds\nCOPY pg_event_trigger TO STDOUT";
     assert_eq!(Psql::output(twins.cluster.url(), described).await, Psql::output(twins.oracle.url(), described).await);
     both.execute(
         "CREATE FUNCTION keyed() RETURNS SETOF text LANGUAGE sql AS $$
              SELECT table_schema || table_name FROM information_schema.columns WHERE column_name = 'tenant'
              UNION ALL SELECT tablename FROM pg_tables WHERE schemaname !~ '^pg_' $$;
-         SELECT keyed()",
+         SELECT keyed(); TABLE table_names; SELECT reltuples FROM own_tables WHERE relname = 'orders'",
     )
     .await;
     check_estimates(&mut both).await;

@@ -107,7 +107,7 @@ async fn damage_is_found_and_traffic_is_not_taken_for_it() {
     let cluster = Cluster::start().await;
     cluster.connect().await.execute(SHOP).await;
     check_under_traffic(&cluster).await;
-    assert_eq!(check(&cluster, &[]), (Some(0), "Tables checked: 12. Problems found: 0.\n".into()));
+    assert_eq!(check(&cluster, &[]), (Some(0), "Tables checked: 15. Problems found: 0.\n".into()));
     let (status, output) = check(&cluster, &["--table", "settings"]);
     assert!(status == Some(1) && output.contains("is not distributed"), "{output}");
 

@@ -10,8 +10,8 @@ const ANSWERS: &[(&str, &[&str])] = &[
     ("SELECT count(*) FROM citus_get_active_worker_nodes() JOIN pg_dist_node ON (node_name, node_port) = (nodename, nodeport)",
      &["2"]),
     ("SELECT logicalrelid, partmethod, column_to_column_name(logicalrelid, partkey) FROM pg_dist_partition
-      WHERE logicalrelid::text ~ 'orders|plans|events|Day' ORDER BY logicalrelid::text",
-     &["\"Back Office\".\"Day Book\"|r|The Day", "events|a|at", "orders|h|tenant", "plans|n|NULL"]),
+      WHERE logicalrelid::text ~ 'orders|plans|events|Day|invoices' ORDER BY logicalrelid::text",
+     &["\"Back Office\".\"Day Book\"|r|The Day", "events|a|at", "invoices|n|NULL", "orders|h|tenant", "plans|n|NULL"]),
     (r##"SELECT attname FROM pg_dist_partition JOIN pg_attribute ON attrelid = logicalrelid
          WHERE logicalrelid = 'orders'::regclass AND attnum = substring(partkey FROM '%:varattno #"[0-9]+#"%' FOR '#')::int"##,
      &["tenant"]),
@@ -22,7 +22,7 @@ const ANSWERS: &[(&str, &[&str])] = &[
     ("SELECT count(*), count(DISTINCT placementid), count(s.shardid) FROM pg_dist_shard d JOIN pg_dist_placement USING (shardid)
       JOIN pg_dist_node n USING (groupid)
       FULL JOIN citus_shards s ON (s.table_name, s.shardid, s.nodeport) = (d.logicalrelid, d.shardid, n.nodeport)",
-     &["38|38|38"]),
+     &["41|41|41"]),
     ("SELECT count(*) FROM tenants JOIN pg_dist_shard ON hashint8(tenant) BETWEEN shardminvalue::int AND shardmaxvalue::int
           AND shardid = get_shard_id_for_distribution_column('tenants', tenant)
       WHERE shardid IN (SELECT shardid FROM pg_dist_shard WHERE logicalrelid = 'tenants'::regclass)",
@@ -31,6 +31,7 @@ const ANSWERS: &[(&str, &[&str])] = &[
       WHERE shardid = get_shard_id_for_distribution_column('\"Back Office\".weeks', '2024-02-29')",
      &["2024-02-01"]),
     ("SELECT count(*) FROM citus_shards WHERE shardid = get_shard_id_for_distribution_column('plans')", &["2"]),
+    ("SELECT count(*) FROM citus_shards WHERE shardid = get_shard_id_for_distribution_column('invoices')", &["1"]),
     ("SELECT citus_relation_size('orders') = pg_relation_size('orders'), citus_table_size('orders') = pg_table_size('orders'),
              citus_relation_size('plans') = 2 * pg_relation_size('plans'),
              citus_total_relation_size(logicalrelid => 'howdah_notes')
@@ -46,7 +47,7 @@ const ANSWERS: &[(&str, &[&str])] = &[
     ("SHOW citus.shard_count", &["32"]),
     ("SET citus.shard_count = 3; SET LOCAL citus.multi_shard_modify_mode TO 'sequential';
       SET citus.enable_repartition_joins = on; SET citus.shard_replication_factor = 1;
-      CREATE TABLE three (k text); SELECT FROM create_distributed_table('three', 'k') WHERE random() > 1",
+      CREATE TABLE three (k text); SELECT FROM create_distributed_table_concurrently('three', 'k') WHERE random() > 1",
      &[]),
     ("SELECT shard_count FROM citus_tables WHERE table_name = 'three'::regclass", &["3"]),
     ("CREATE EXTENSION IF NOT EXISTS citus WITH SCHEMA pg_catalog; CREATE EXTENSION IF NOT EXISTS \"citus\";

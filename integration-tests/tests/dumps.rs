@@ -50,11 +50,15 @@ SELECT create_distributed_table('"Back Office"."Day Book"', 'The Day', 'range', 
 SELECT create_distributed_table('"Back Office".weeks', 'day', 'range', colocate_with => '"Back Office"."Day Book"');
 SELECT create_distributed_table('public.events', 'at', 'append');
 SELECT create_distributed_table('public.howdah_notes', 'id', shard_count => 3);
+SELECT create_distributed_table('public.invoice_lines', NULL, colocate_with => 'none');
+SELECT create_distributed_table('public.invoices', NULL, colocate_with => 'public.invoice_lines');
 SELECT create_distributed_table('public.loners', 'k', colocate_with => 'none', shard_count => 4);
 SELECT create_distributed_table('public.orders', 'tenant', shard_count => 4);
 SELECT create_distributed_table('public.tenants', 'tenant', colocate_with => 'public.orders');
 SELECT create_distributed_table('public.visits', 'tenant', colocate_with => 'public.orders');
+SELECT citus_schema_distribute('acme');
 DROP INDEX IF EXISTS public.orders_global_idx; SELECT create_global_index('public.orders', 'id, lower(note)', 'orders_global_idx');
+SELECT set_config('search_path', 'public', true), create_distributed_function('public.spent(bigint)', '$1', 'public.tenants');
 "#;
 
 #[tokio::test]

@@ -72,6 +72,12 @@ pub struct CopyDefault {
     pub sql: String,
 }
 
+fn copy_out(table: &Relation, copy: &pg_query::protobuf::CopyStmt) -> Result<CopyPlan, PlanError> {
+    let list: Vec<_> =
+        file_columns(table, &tree::strings(&copy.attlist))?.iter().map(|name| identifier(name)).collect();
+    Ok(CopyPlan::Out { query: format!("SELECT {} FROM ONLY {}", list.join(", "), table.qualified_name()) })
+}
+
 /// Plans a `COPY` that names a table. [`Statement::inner`] gives the query of any other.
 pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, PlanError> {
     let NodeEnum::CopyStmt(copy) = &statement.node else { return Ok(CopyPlan::Home) };
@@ -86,6 +92,9 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
             let code = CodeEffects { reads_clock, needs_home_clock: reads_clock, ..CodeEffects::default() };
             return Ok(CopyPlan::Reference { table: table.id, code });
         }
+        None if !copy.is_from && table.kind == RelationKind::Table && crate::hiding::filter(table).is_some() => {
+            return copy_out(table, copy);
+        }
         Some(Distribution::Reference) | None => return Ok(CopyPlan::Home),
         // PostgreSQL refuses it.
         Some(_) if !copy.is_from && table.kind == RelationKind::Partitioned => return Ok(CopyPlan::Home),
@@ -95,8 +104,7 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
     };
     let columns = file_columns(table, &tree::strings(&copy.attlist))?;
     if !copy.is_from {
-        let list: Vec<_> = columns.iter().map(|name| identifier(name)).collect();
-        return Ok(CopyPlan::Out { query: format!("SELECT {} FROM ONLY {}", list.join(", "), table.qualified_name()) });
+        return copy_out(table, copy);
     }
     let (mut defaults, mut reads_clock) = (Vec::new(), table.write_code.reads_clock || table.read_code.reads_clock);
     for column in table.columns.iter().filter(|column| !column.generated && !columns.contains(&column.name)) {

@@ -231,6 +231,8 @@ pub(crate) struct View {
     pub barrier: bool,
     /// It reads itself, through other views.
     pub is_recursive: bool,
+    /// It or a view below it seems to use the catalogs or sizes, and none that only its owner may read.
+    pub reads_catalogs: bool,
     pub copy: Option<ViewCopy>,
 }
 

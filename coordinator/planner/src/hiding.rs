@@ -68,7 +68,10 @@ fn hidden_rows(relation: &Relation) -> Vec<String> {
         "pg_class" => vec![among("relations", "oid")],
         "pg_trigger" => vec![among("triggers", "oid")],
         "pg_statistic_ext_data" => vec![object("'pg_catalog.pg_statistic_ext'::pg_catalog.regclass".into(), "stxoid")],
-        "pg_locks" => in_this_database("database", by_column.chain([among("relations", "relation")]).collect()),
+        "pg_locks" => {
+            let on_schema = format!("classid {IS} CAST(pg_catalog.hashtext('howdah schema') AS pg_catalog.oid)");
+            in_this_database("database", by_column.chain([among("relations", "relation"), on_schema]).collect())
+        }
         "pg_shdepend" => in_this_database("dbid", by_column.collect()),
         "pg_prepared_xacts" => vec!["pg_catalog.starts_with(gid, 'howdah')".into()],
         "pg_shdescription" | "pg_shseclabel" => Vec::new(),

@@ -10,3 +10,7 @@ SELECT create_distributed_table('"Back Office"."Day Book"', 'The Day', 'range',
 SELECT create_distributed_table('"Back Office".weeks', 'day', 'range', colocate_with => '"Back Office"."Day Book"');
 SELECT create_distributed_table('events', 'at', 'append');
 SELECT create_global_index('orders', 'id, lower(note)');
+SELECT citus_schema_distribute('acme');
+SELECT create_distributed_table('invoices', NULL, colocate_with => 'none');
+SELECT create_distributed_table('invoice_lines', NULL, colocate_with => 'invoices');
+SELECT create_distributed_function('spent(bigint)', 'who', 'tenants');

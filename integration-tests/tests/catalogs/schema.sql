@@ -1,4 +1,5 @@
 CREATE SCHEMA "Back Office";
+CREATE SCHEMA acme;
 CREATE TYPE mood AS ENUM ('calm', 'cross');
 CREATE DOMAIN cents AS bigint CHECK (VALUE >= 0);
 CREATE AGGREGATE longest(text) (SFUNC = text_larger, STYPE = text);
@@ -17,6 +18,9 @@ CREATE TABLE visits (tenant bigint REFERENCES tenants, day date, PRIMARY KEY (te
 CREATE TABLE visits_2024 PARTITION OF visits FOR VALUES FROM ('2024-01-01') TO ('2025-01-01');
 CREATE TABLE other_visits PARTITION OF visits DEFAULT;
 CREATE TABLE howdah_notes (id int PRIMARY KEY, note text);
+CREATE TABLE acme.files (id int PRIMARY KEY, made timestamptz DEFAULT now());
+CREATE TABLE invoices (id int PRIMARY KEY);
+CREATE TABLE invoice_lines (invoice int REFERENCES invoices);
 CREATE TABLE loners (k bigint);
 CREATE TABLE settings (name text PRIMARY KEY, note text);
 CREATE INDEX ON orders (total) WHERE total > 100;
@@ -24,6 +28,10 @@ CREATE STATISTICS order_shape ON tenant, total FROM orders;
 CREATE TRIGGER stamp BEFORE INSERT ON orders FOR EACH ROW EXECUTE FUNCTION stamp();
 CREATE TRIGGER howdah_stamp BEFORE UPDATE OF note ON howdah_notes FOR EACH ROW EXECUTE FUNCTION stamp();
 CREATE VIEW big_orders AS SELECT tenant, id, total FROM orders WHERE total > 500;
+CREATE VIEW own_tables AS SELECT relname, reltuples, pg_table_size(oid) AS size FROM pg_class
+WHERE relkind = 'r' AND relnamespace::regnamespace::text !~ '^(pg_|information_schema)';
+CREATE VIEW table_names AS SELECT relname FROM own_tables;
+CREATE FUNCTION spent(who bigint) RETURNS numeric LANGUAGE sql STABLE AS 'SELECT sum(total) FROM orders WHERE tenant = who';
 ALTER TABLE orders ENABLE ROW LEVEL SECURITY;
 CREATE POLICY small ON orders TO clerk USING (total < 100);
 GRANT SELECT, UPDATE (note) ON orders TO clerk;

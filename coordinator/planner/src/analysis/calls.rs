@@ -96,6 +96,7 @@ const PORTABLE_PREFIXES: &[&str] = &[
 const SEQUENCE_FUNCTIONS: &[&str] = &["nextval", "setval", "currval", "lastval"];
 const ADMINISTRATIVE_FUNCTIONS: &[&str] = &[
     "create_distributed_table",
+    "create_distributed_table_concurrently",
     "create_reference_table",
     "create_global_index",
     "create_distributed_function",

@@ -1,4 +1,4 @@
-//! Replaces views of distributed tables by their definitions.
+//! Replaces views of distributed tables and of the catalogs by their definitions.
 
 use crate::analysis::{Placement, Query, Table};
 use crate::facts::View;
@@ -14,10 +14,23 @@ pub fn of_shards<'a>(query: &Query, table: Table<'a>) -> Option<&'a View> {
     table.relation.view.as_ref().filter(|view| table.placement == Placement::Home && view.reads.iter().any(is_sharded))
 }
 
+/// The view that a table is, if what it reads of the catalogs can be filtered.
+fn of_catalogs(table: Table<'_>) -> Option<&View> {
+    let is_plain = |view: &&View| view.is_expandable(false) && !view.is_recursive && !table.is_locked;
+    table
+        .relation
+        .view
+        .as_ref()
+        .filter(|view| view.reads_catalogs && table.placement == Placement::Home)
+        .filter(is_plain)
+}
+
 pub fn inline(query: &Query, edits: &mut Edits) -> Result<(), PlanError> {
     let mut inlined = vec![false; query.items.len()];
     for (item, table) in query.tables() {
-        let Some(view) = of_shards(query, table).filter(|_| !table.is_target) else { continue };
+        let Some(view) = of_shards(query, table).or_else(|| of_catalogs(table)).filter(|_| !table.is_target) else {
+            continue;
+        };
         let name = &table.relation.name;
         if !view.may_select_a_column {
             let denied = format!("permission denied for view {name}");

@@ -38,6 +38,15 @@ BEGIN
         'split_points', CASE WHEN split_points IS NOT NULL THEN ARRAY(SELECT howdah.bound_text(unnest(split_points))) END));
 END $$;
 
+-- Unlike Citus's, it keeps writers waiting.
+CREATE FUNCTION pg_catalog.create_distributed_table_concurrently(
+    table_name regclass, distribution_column text, distribution_type text DEFAULT 'hash',
+    colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL
+) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_catalog.create_distributed_table(table_name, distribution_column, distribution_type, colocate_with, shard_count);
+END $$;
+
 CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM howdah.request('create_reference_table', table_name, '{}');

@@ -198,6 +198,7 @@ BEGIN
             AND 'security_barrier' <> ALL (options) AND coalesce(view.reloptions::text, '') NOT LIKE '%check_option%'
             AND NOT EXISTS (SELECT FROM pg_attrdef WHERE adrelid = view.oid),
         'copy', howdah.copy_facts(view),
+        'reads_catalogs', howdah.read_catalogs(reads),
         'may_select_a_column', has_any_column_privilege(view.oid, 'SELECT'),
         'same_rights', 'security_invoker' = ANY (options) OR pg_get_userbyid(view.relowner) = current_user OR NOT EXISTS (
             SELECT FROM howdah.named_by_rules(view.oid) named JOIN pg_class c ON c.oid = named

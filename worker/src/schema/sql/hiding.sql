@@ -62,6 +62,17 @@ LANGUAGE sql STABLE
 RETURN CASE WHEN state = 'D' AND is_internal AND howdah.is_reference(relation) AND howdah.is_distributed(other) THEN 'O'
             ELSE state END;
 
+-- Whether users' views among these relations must be replaced by their definitions, for the planner to filter what they
+-- read. PostgreSQL records no dependency on its own catalogs. Those that few roles may read need the owner's rights.
+CREATE FUNCTION howdah.read_catalogs(relations oid[]) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT bool_or(definition ~ '\m(pg_|citus_|howdah_|get_shard_id_)')
+                   AND (current_setting('is_superuser')::boolean
+                        OR NOT bool_or(definition ~ '\mpg_(authid|statistic|largeobject|subscription|user_mapping)'))
+            FROM pg_class, pg_get_viewdef(oid) definition WHERE oid = ANY (relations) AND oid >= 16384 AND relkind = 'v'
+                                                              AND relnamespace <> 'pg_catalog'::regnamespace) IS TRUE;
+END $$;
+
 -- The planner cannot see into functions and DO blocks. So the views through which such code usually lists a schema leave
 -- hidden objects out by themselves. The catalogs' own tables cannot be made to.
 DO $$
