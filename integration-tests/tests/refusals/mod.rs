@@ -3,7 +3,7 @@
 mod source;
 
 use bytes::BytesMut;
-use howdah_integration_tests::{Cluster, ClusterOptions, Connection, Failure, Protocol, driver};
+use howdah_integration_tests::{Cluster, ClusterOptions, Connection, Failure, Protocol};
 use postgres_protocol::message::frontend;
 use std::path::Path;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -122,12 +122,6 @@ async fn run(cluster: &Cluster, cell: &str) -> Outcome {
             let mut exporter = cluster.connect().await;
             let export = "BEGIN; CREATE FUNCTION pg_temp.export() RETURNS text RETURN pg_export_snapshot(); SELECT pg_temp.export()";
             run_script(&mut session, &script.replace('…', &exporter.value(export).await), None).await
-        }
-        ["With a parameter: ", sql, ""] => {
-            driver(cluster.url()).await.execute(sql, &[&1]).await.map(drop).map_err(|error| {
-                let error = error.as_db_error().unwrap();
-                [error.code().code(), error.message(), error.hint().unwrap_or_default()].map(Into::into)
-            })
         }
         ["Over gRPC: ", sql, ""] => {
             let mut client = howdah_client::Client::connect(cluster.url()).await.unwrap();

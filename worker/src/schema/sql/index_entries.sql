@@ -43,7 +43,7 @@ BEGIN
         WHERE t.tgrelid = shard AND p.pronamespace = 'howdah_shard_index'::regnamespace
     ) THEN
         RETURN true;
-    ELSIF howdah.call_depth() > 1 THEN
+    ELSIF howdah.call_depth() > 1 AND howdah.mode() IS DISTINCT FROM 'reconcile' THEN
         -- The function that wrote the row could catch a failed constraint, and carry on.
         PERFORM howdah.check_shard(false, howdah.name_of(shard));
     END IF;
