@@ -19,6 +19,7 @@ const STAND_INS: &str = "
         function_name regprocedure, distribution_arg_name text DEFAULT NULL, colocate_with text DEFAULT 'default',
         force_delegation boolean DEFAULT NULL
     ) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
+    CREATE FUNCTION pg_catalog.citus_schema_distribute(schemaname regnamespace) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
     CREATE FUNCTION pg_catalog.create_global_index(table_name regclass, columns text, index_name name DEFAULT NULL)
     RETURNS name LANGUAGE plpgsql AS $$ BEGIN
         index_name := coalesce(index_name, (SELECT relname || '_global_idx' FROM pg_class WHERE oid = table_name));

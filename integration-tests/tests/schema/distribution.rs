@@ -11,7 +11,6 @@ const STAND_INS: &str = "
     CREATE FUNCTION pg_catalog.alter_distributed_table(table_name regclass, distribution_column text DEFAULT NULL,
         shard_count int DEFAULT NULL, colocate_with text DEFAULT NULL, cascade_to_colocated boolean DEFAULT NULL)
     RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
-    CREATE FUNCTION pg_catalog.citus_schema_distribute(schemaname regnamespace) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
     CREATE FUNCTION pg_catalog.citus_schema_undistribute(schemaname regnamespace) RETURNS void LANGUAGE plpgsql AS 'BEGIN END'";
 
 const PLACED: &str =
