@@ -254,7 +254,8 @@ pub fn add_effects(node: &NodeEnum, facts: &Facts, effects: &mut Effects) {
         if function.builtin && is_home_only(name) {
             effects.uses_sequences |= SEQUENCE_FUNCTIONS.contains(&name);
             effects.opaque |= function.volatile || name.contains("_to_xml") || name.starts_with("txid_");
-            effects.opaque |= name == "pg_current_xact_id";
+            // A backend whose id a session knows must not go on to serve another.
+            effects.opaque |= ["pg_current_xact_id", "pg_backend_pid"].contains(&name);
         }
         if let (NodeEnum::FuncCall(call), "set_config") = (node, name) {
             add_setting(nodes(&call.args).next(), effects.settings.get_or_insert_default());
