@@ -72,6 +72,11 @@ async fn a_dump_is_that_of_one_server_and_restores_into_a_cluster() {
     let expected = sorted_dump(oracle).await;
     assert_dump(cluster, &expected).await;
     assert_eq!(distribution(cluster, &[]), DISTRIBUTION);
+    // pg_dump makes this setting, and Howdah's own questions must work under it.
+    let restricted =
+        "SET restrict_nonsystem_relation_kind = 'view, foreign-table'; BEGIN ISOLATION LEVEL REPEATABLE READ";
+    both.execute(&format!("{restricted}; TABLE pg_shseclabel; SELECT count(*), now() IS NULL FROM orders; COMMIT"))
+        .await;
 
     let scratch = tempfile::tempdir().unwrap();
     let archive = scratch.path().join("archive").to_str().unwrap().to_owned();

@@ -4,6 +4,7 @@ CREATE TYPE mood AS ENUM ('calm', 'cross');
 CREATE DOMAIN cents AS bigint CHECK (VALUE >= 0);
 CREATE AGGREGATE longest(text) (SFUNC = text_larger, STYPE = text);
 CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.note := trim(NEW.note); RETURN NEW; END';
+CREATE FUNCTION today() RETURNS date LANGUAGE plpgsql STABLE AS 'BEGIN RETURN current_date; END';
 CREATE TABLE plans (plan text PRIMARY KEY, seats int);
 CREATE TABLE colours (name text);
 CREATE TABLE tenants (tenant bigint PRIMARY KEY, plan text REFERENCES plans, email text UNIQUE, mood mood);
