@@ -346,7 +346,6 @@ async fn what_cannot_be_exact_is_refused() {
         "ALTER TABLE notes ADD FOREIGN KEY (email) REFERENCES users (email)",
         "SELECT create_global_index('notes', 'tags')",
         "SELECT create_global_index('plain', 'n')",
-        "DO 'BEGIN PERFORM create_global_index(''users'', ''id''); END'",
         "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; CREATE UNIQUE INDEX ON users (id)",
         "INSERT INTO notes VALUES (1, 'a') ON CONFLICT (size) DO NOTHING",
         "INSERT INTO users VALUES (2, 0, 'e1') ON CONFLICT (email) DO UPDATE SET tenant = excluded.tenant",
@@ -359,4 +358,6 @@ async fn what_cannot_be_exact_is_refused() {
     assert_eq!(injected.code, "42601");
     both.execute("SELECT * FROM users; SELECT * FROM plain").await;
     assert_eq!(assert_entries_match_rows(&twins.cluster).await, 40);
+    both.execute("DO 'BEGIN PERFORM create_global_index(''users'', ''id'', ''by_id''); END'").await;
+    both.execute("SELECT indexdef FROM pg_indexes WHERE indexname = 'by_id'; SELECT * FROM users WHERE id = 1").await;
 }

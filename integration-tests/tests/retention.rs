@@ -119,7 +119,7 @@ async fn a_snapshot_ends_with_its_statement() {
     let mut session = twins.cluster.connect().await;
     session.execute(&format!("BEGIN; {}; TRUNCATE toys", STATEMENTS[0])).await;
     let loaded = session.copy_in("COPY toys FROM STDIN (FREEZE)", [&b"1\t1\n"[..]].into_iter()).await.unwrap();
-    assert_eq!((loaded.error, loaded.tags), (None, vec!["COPY 1".to_owned()]));
+    assert_eq!((loaded.error, loaded.tags), (None, ["CopyInResponse", "COPY 1"].map(String::from).into()));
 }
 
 #[tokio::test]

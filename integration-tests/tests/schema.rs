@@ -233,7 +233,9 @@ async fn a_trigger_on_a_shard_never_draws_a_duplicate_from_a_sequence() {
          ALTER SEQUENCE s RESTART",
     )
     .await;
-    assert_eq!(session.error("INSERT INTO t (k) SELECT generate_series(1, 50)").await.code, "0A000");
+    session.execute("INSERT INTO t (k) SELECT generate_series(1, 50)").await;
+    let drawn = session.execute("SELECT count(DISTINCT n), max(n) < (SELECT nextval('s')) FROM t").await;
+    assert_eq!(drawn.lines(), ["50|t"]);
 }
 
 #[tokio::test]
