@@ -45,6 +45,11 @@ async fn spatial_queries_use_the_index_and_the_cores() {
         "SELECT ST_AsEWKB(ST_Extent(geom)::geometry), ST_NumGeometries(ST_Union(geom)) FROM sites WHERE id < 2000";
     assert_eq!(run(&mut both, extent).await.1, 8);
 
+    // Later versions of PostGIS declare half the cost.
+    both.execute(&format!(
+        "INSERT INTO zones (id, geom) SELECT id + n * {ZONES}, geom FROM zones, generate_series(1, 3) n; ANALYZE zones"
+    ))
+    .await;
     const PARALLEL: &str = "Workers Planned";
     for sql in
         [include_str!("../workloads/spatial/target_list.query"), include_str!("../workloads/spatial/filter.query")]
