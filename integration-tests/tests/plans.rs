@@ -27,7 +27,7 @@ async fn plans_are_those_in_the_file() {
     let postgres = PlainPostgres::start(&[]).await;
     let mut client = driver(postgres.url()).await;
     let prepare = "DROP FUNCTION create_distributed_table, create_reference_table, create_global_index,
-        create_distributed_function; CREATE SEQUENCE tickets;";
+        create_distributed_function, citus_schema_distribute; CREATE SEQUENCE tickets;";
     client.batch_execute(&(prepare.to_owned() + &cases::read("schema.sql"))).await.unwrap();
     client.batch_execute(JOINED_VIEW).await.unwrap();
     howdah_worker::schema::ensure_installed(&mut client, GroupId::HOME, "key").await.unwrap();
