@@ -33,6 +33,7 @@ use split::{Piece, Splitter};
 const BLOCK_BYTES: usize = 128 << 10;
 const MAX_ROW_BYTES: usize = 512 << 20;
 
+const LOCK_SQL: &str = "SELECT howdah.lock_for_load($1, $2)";
 const SETTINGS_SQL: &str = "
     SELECT file, pg_catalog.getdatabaseencoding(), pg_catalog.current_setting('server_version_num'),
            pg_catalog.encode(pg_catalog.convert_to($2::pg_catalog.text, file), 'hex')
@@ -47,6 +48,12 @@ pub async fn load(executor: &mut Executor, statement: &Statement, plan: &CopyIn)
     let first = if plan.appended.is_some() { colocation.open_shard() } else { &colocation.shards[0] };
     let first_name = shard_name(plan, first);
 
+    // The other loads use one shard at a time, and need not involve the home group.
+    if plan.appended.is_none() && first.group == GroupId::HOME {
+        let key = executor.planned_catalog().cluster_key.0.clone();
+        let lock = Call::internal(LOCK_SQL).bind(key).bind(plan.table).staying_prepared();
+        executor.call(GroupId::HOME, lock).await?;
+    }
     let empty = Bytes::from_static(if options.is_binary() { BINARY_HEADER } else { b"" });
     let checked = executor.call(first.group, copy_call(options.check_sql(&first_name), empty, plan.opaque)).await;
     // PostgreSQL asks for the data before it finds that it cannot freeze it.

@@ -146,3 +146,18 @@ BEGIN
     END LOOP;
     RETURN format('CAST(CASE %s END AS pg_catalog.oid)', coalesce(choices, 'WHEN false THEN 0'));
 END $$;
+
+-- DDL locks a shell at home before any shard. A load that does the same cannot deadlock with it between groups.
+CREATE FUNCTION howdah.lock_for_load(key text, shell oid) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    locked regclass;
+BEGIN
+    PERFORM howdah.check_key(key);
+    FOR locked IN
+        SELECT oid FROM pg_class WHERE oid = ANY (shell || ARRAY(SELECT relid::oid FROM pg_partition_ancestors(shell)))
+        ORDER BY howdah.depth_of(oid)
+    LOOP
+        EXECUTE format('LOCK TABLE ONLY %s IN ROW EXCLUSIVE MODE', locked);
+    END LOOP;
+END $$;
