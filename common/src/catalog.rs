@@ -2,6 +2,7 @@
 //!
 //! It says where rows live and nothing more. Names, columns and types stay in PostgreSQL's own catalogs.
 
+use crate::group::Group;
 use crate::ids::{ColocationId, DatabaseId, GroupId, NamespaceId, SchemaVersion, ShardId, TableId};
 use crate::layout::Layout;
 use crate::seal::Seal;
@@ -34,16 +35,6 @@ impl std::fmt::Debug for Secret {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Secret(..)")
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Group {
-    /// The name of its primary worker.
-    pub name: String,
-    /// `host:port` of that worker's gRPC service.
-    pub address: String,
-    /// Its PostgreSQL's version, encoding and locale, which are those of every group.
-    pub platform: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ pub mod error;
 pub mod failpoint;
 pub mod files;
 pub mod frame;
+pub mod group;
 pub mod ids;
 pub mod layout;
 pub mod port;

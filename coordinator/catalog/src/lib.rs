@@ -3,8 +3,10 @@
 //! `state` is the pure state machine, `storage` keeps its log and snapshots on disk, `network` and `service` carry
 //! messages between coordinators, and [`CatalogNode`] is what the rest of a coordinator sees.
 
+mod groups;
 mod network;
 mod node;
+mod registration;
 mod service;
 mod state;
 mod storage;

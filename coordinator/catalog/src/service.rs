@@ -1,10 +1,7 @@
 //! The gRPC services: `Raft` for other coordinators and `Cluster` for workers.
 
 use crate::network::{Appended, MAX_MESSAGE_BYTES, Message, decode, encode};
-use crate::state::{Applied, Command};
 use crate::{CatalogNode, FORMAT};
-use howdah_common::catalog::{Group, Secret};
-use howdah_common::ids::GroupId;
 use howdah_proto::cluster::cluster_server::{Cluster, ClusterServer};
 use howdah_proto::cluster::{GroupAddresses, GroupsRequest, RegisterRequest, Registration};
 use howdah_proto::raft::raft_server::{Raft, RaftServer};
@@ -60,21 +57,7 @@ impl Raft for CatalogNode {
 #[tonic::async_trait]
 impl Cluster for CatalogNode {
     async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<Registration>, Status> {
-        let RegisterRequest { group: id, name, address, platform } = request.into_inner();
-        if id == 0 || name.is_empty() || address.is_empty() {
-            return Err(Status::failed_precondition("a worker needs a name, an address and a group numbered from 1"));
-        }
-        let key = Secret(hex::encode(rand::random::<[u8; 32]>()));
-        let group = Group { name, address, platform: platform.into_iter().collect() };
-        let command = Command::Register { id: GroupId(id), group, key };
-        let era = match self.write(command).await.map_err(unavailable)? {
-            Ok(Applied::Registered { era }) => era,
-            Ok(other) => return Err(Status::internal(format!("a registration was answered with {other:?}"))),
-            Err(rejected) => return Err(Status::failed_precondition(rejected.to_string())),
-        };
-        let catalog = self.current();
-        let schema_version = catalog.pending.as_ref().map_or(catalog.schema_version, |pending| pending.version).0;
-        Ok(Response::new(Registration { era, schema_version, cluster_key: catalog.cluster_key.0.clone() }))
+        self.register_worker(request.into_inner()).await.map(Response::new)
     }
 
     async fn groups(&self, _: Request<GroupsRequest>) -> Result<Response<GroupAddresses>, Status> {

@@ -1,6 +1,7 @@
 //! The state machine. It uses no clock, randomness or I/O, so every coordinator reaches the same catalog.
 
-use howdah_common::catalog::{Catalog, Change, Colocation, Group, PendingChange, Secret, Shard};
+use crate::groups::{self, Arrival, GroupRejected};
+use howdah_common::catalog::{Catalog, Change, Colocation, PendingChange, Shard};
 use howdah_common::error::{SqlError, SqlState};
 use howdah_common::ids::{ColocationId, DatabaseId, GroupId, SchemaVersion, ShardId, TableId};
 use howdah_common::layout::Layout;
@@ -30,8 +31,8 @@ impl std::fmt::Display for Request {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
-    /// Records a starting worker. `key` becomes the cluster key if there is none yet.
-    Register { id: GroupId, group: Group, key: Secret },
+    /// Records a starting worker.
+    Register(Arrival),
     /// Finds the default co-location of this family, layout and size if `is_default`, or else makes one.
     Colocate { database: DatabaseId, key_family: String, layout: Layout, shard_count: u32, is_default: bool },
     /// Gives out a shard id, for an append table to grow by.
@@ -63,12 +64,8 @@ pub enum Applied {
 pub enum Rejected {
     #[error("worker group {0} is new, and adding workers to a cluster that has a schema is not supported yet")]
     LateGroup(GroupId),
-    #[error("worker group {id} belongs to the worker named {known:?}, not {offered:?}")]
-    GroupTaken { id: GroupId, known: String, offered: String },
-    #[error("the worker named {name:?} already serves group {id}")]
-    NameTaken { id: GroupId, name: String },
-    #[error("this worker's PostgreSQL has the {property} {offered:?}, but that of {other:?} has {known:?}")]
-    OtherPlatform { property: String, offered: String, other: String, known: String },
+    #[error(transparent)]
+    Group(#[from] GroupRejected),
     #[error("the shard count must be between 1 and {MAX_SHARD_COUNT}, not {0}")]
     ShardCount(u32),
     #[error("no worker has joined the cluster yet")]
@@ -84,12 +81,9 @@ impl From<Rejected> for SqlError {
         let state = match rejected {
             Rejected::ShardCount(_) => SqlState::INVALID_PARAMETER_VALUE,
             Rejected::ShardIdsExhausted => SqlState::PROGRAM_LIMIT_EXCEEDED,
-            Rejected::LateGroup(_)
-            | Rejected::GroupTaken { .. }
-            | Rejected::NameTaken { .. }
-            | Rejected::OtherPlatform { .. }
-            | Rejected::NoGroups
-            | Rejected::Pending(_) => SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            Rejected::LateGroup(_) | Rejected::Group(_) | Rejected::NoGroups | Rejected::Pending(_) => {
+                SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE
+            }
         };
         SqlError::raised(state, rejected.to_string())
     }
@@ -110,7 +104,7 @@ impl State {
             return Ok(applied.clone());
         }
         let applied = match request.command {
-            Command::Register { id, group, key } => self.register(id, group, key)?,
+            Command::Register(arrival) => self.register(arrival)?,
             Command::Colocate { database, key_family, layout, shard_count, is_default } => {
                 Applied::Colocated(self.colocate(database, key_family, layout, shard_count, is_default)?)
             }
@@ -130,32 +124,11 @@ impl State {
         Ok(applied)
     }
 
-    fn register(&mut self, id: GroupId, group: Group, key: Secret) -> Outcome {
-        let groups = &self.catalog.groups;
-        match groups.get(&id) {
-            Some(known) if known.name == group.name => {}
-            Some(known) => return Err(Rejected::GroupTaken { id, known: known.name.clone(), offered: group.name }),
-            None if self.has_schema() => return Err(Rejected::LateGroup(id)),
-            None => {
-                if let Some((&id, _)) = groups.iter().find(|(_, other)| other.name == group.name) {
-                    return Err(Rejected::NameTaken { id, name: group.name });
-                }
-            }
+    fn register(&mut self, arrival: Arrival) -> Outcome {
+        if !self.catalog.groups.contains_key(&arrival.group) && self.has_schema() {
+            return Err(Rejected::LateGroup(arrival.group));
         }
-        if let Some((_, other)) = groups.iter().find(|(other, _)| **other != id)
-            && let Some((property, known)) =
-                other.platform.iter().find(|(name, it)| group.platform.get(*name) != Some(it))
-        {
-            let (property, offered) = (property.clone(), group.platform.get(property).cloned().unwrap_or_default());
-            return Err(Rejected::OtherPlatform { property, offered, other: other.name.clone(), known: known.clone() });
-        }
-        let catalog = self.catalog_mut();
-        if catalog.cluster_key.0.is_empty() {
-            catalog.cluster_key = key;
-        }
-        catalog.groups.insert(id, group);
-        catalog.era += 1;
-        Ok(Applied::Registered { era: catalog.era })
+        Ok(Applied::Registered { era: groups::register(self.catalog_mut(), arrival)? })
     }
 
     fn has_schema(&self) -> bool {
@@ -257,7 +230,7 @@ impl State {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use howdah_common::catalog::Distribution;
+    use howdah_common::catalog::{Distribution, Secret};
 
     const DATABASE: DatabaseId = DatabaseId(5);
 
@@ -266,8 +239,10 @@ mod tests {
     }
 
     fn register(id: u32, name: &str, address: &str) -> Command {
-        let group = Group { name: name.into(), address: address.into(), platform: Default::default() };
-        Command::Register { id: GroupId(id), group, key: Secret(format!("key of {name}")) }
+        let key = Secret(format!("key of {name}"));
+        let arrival =
+            Arrival { group: GroupId(id), name: name.into(), address: address.into(), key, ..Arrival::default() };
+        Command::Register(arrival)
     }
 
     fn colocate(key_family: &str, shard_count: u32, is_default: bool) -> Command {
@@ -309,8 +284,14 @@ mod tests {
     #[test]
     fn strange_workers_are_refused() {
         let mut state = two_groups();
-        assert!(matches!(run(&mut state, register(2, "other", "a:3")), Err(Rejected::GroupTaken { .. })));
-        assert!(matches!(run(&mut state, register(3, "two", "a:3")), Err(Rejected::NameTaken { .. })));
+        assert!(matches!(
+            run(&mut state, register(2, "other", "a:3")),
+            Err(Rejected::Group(GroupRejected::GroupTaken { .. }))
+        ));
+        assert!(matches!(
+            run(&mut state, register(3, "two", "a:3")),
+            Err(Rejected::Group(GroupRejected::NameTaken { .. }))
+        ));
         for schema in [vec![colocate("f", 4, true)], vec![propose("p", 1)], vec![propose("p", 1), settle(1, true)]] {
             let mut state = two_groups();
             schema.into_iter().for_each(|command| assert!(run(&mut state, command).is_ok()));
