@@ -5,6 +5,7 @@ mod directory;
 mod processes;
 mod programs;
 mod settings;
+mod standby;
 
 pub use directory::data_directory;
 pub use processes::{end_postgres, postgres_processes};
@@ -15,6 +16,7 @@ use account::Account;
 use anyhow::{Context, bail};
 use directory::Directory;
 use howdah_common::files;
+use parking_lot::Mutex;
 use processes::PidFile;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -50,21 +52,68 @@ pub struct PostgresConfig {
     pub loopback_port: Option<u16>,
 }
 
-/// A running PostgreSQL. Dropping it shuts the server down, as [`Supervisor::stop`] does, but blocks meanwhile.
+/// A worker's PostgreSQL. Dropping it shuts the server down, as [`Supervisor::stop`] does, but blocks meanwhile.
 pub struct Supervisor {
     server: Arc<Server>,
-    stopping: CancellationToken,
+    /// Ends the present run, if there is one.
+    stopping: Mutex<Option<CancellationToken>>,
 }
 
 impl Supervisor {
-    /// Returns once PostgreSQL accepts connections, with no process left of an earlier run on this directory.
+    /// Returns once PostgreSQL accepts connections, on data that it makes if there is none.
     pub async fn start(directory: &Path, config: &PostgresConfig) -> anyhow::Result<Supervisor> {
+        let supervisor = Supervisor::open(directory, config).await?;
+        supervisor.initialize(config).await?;
+        supervisor.run(Vec::new()).await?;
+        Ok(supervisor)
+    }
+
+    /// Takes the directory and ends any process left of an earlier run on it. Nothing runs yet.
+    pub async fn open(directory: &Path, config: &PostgresConfig) -> anyhow::Result<Supervisor> {
         let (directory, config) = (directory.to_owned(), config.clone());
         let server = Arc::new(spawn_blocking(move || Server::prepare(&directory, &config)).await??);
-        let supervisor = Supervisor { server: server.clone(), stopping: CancellationToken::new() };
-        let postmaster = server.launch(&supervisor.stopping).await?;
-        tokio::spawn(server.keep_running(postmaster, supervisor.stopping.clone()));
-        Ok(supervisor)
+        Ok(Supervisor { server, stopping: Mutex::default() })
+    }
+
+    pub fn has_data(&self) -> bool {
+        self.server.directory.data().exists()
+    }
+
+    /// Makes the data if there is none.
+    pub async fn initialize(&self, config: &PostgresConfig) -> anyhow::Result<()> {
+        if self.has_data() {
+            return Ok(());
+        }
+        let (server, password_file) = (self.server.clone(), config.superuser_password_file.clone());
+        spawn_blocking(move || {
+            let Server { directory, programs, account, socket_directory, .. } = &*server;
+            directory.initialize(programs, account, password_file.as_deref(), socket_directory)
+        })
+        .await?
+    }
+
+    /// Starts PostgreSQL afresh, with these settings too, and keeps it running. Returns once it accepts connections.
+    pub async fn run(&self, settings: Vec<Setting>) -> anyhow::Result<()> {
+        self.halt().await?;
+        let run = Run { settings, stopping: self.stopping.lock().insert(CancellationToken::new()).clone() };
+        let postmaster = self.server.launch(&run).await?;
+        tokio::spawn(self.server.clone().keep_running(postmaster, run));
+        Ok(())
+    }
+
+    /// Shuts PostgreSQL down until the next [`Supervisor::run`].
+    pub async fn halt(&self) -> anyhow::Result<()> {
+        let Some(stopping) = self.stopping.lock().clone() else { return Ok(()) };
+        stopping.cancel();
+        let server = self.server.clone();
+        spawn_blocking(move || server.shut_down()).await??;
+        *self.stopping.lock() = None;
+        Ok(())
+    }
+
+    /// The major version.
+    pub fn version(&self) -> u32 {
+        self.server.programs.version()
     }
 
     /// Any role may log in through the socket here without a password. Only this account and PostgreSQL's can reach it.
@@ -85,11 +134,18 @@ impl Supervisor {
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
-        self.stopping.cancel();
-        if let Err(error) = self.server.shut_down() {
-            tracing::error!("could not stop PostgreSQL: {error:#}");
+        self.stopping.lock().iter().for_each(CancellationToken::cancel);
+        match self.server.shut_down() {
+            Ok(()) => self.server.directory.remove_socket_directory(),
+            Err(error) => tracing::error!("could not stop PostgreSQL: {error:#}"),
         }
     }
+}
+
+/// The launches from one [`Supervisor::run`] to the next halt.
+struct Run {
+    settings: Vec<Setting>,
+    stopping: CancellationToken,
 }
 
 /// All that it takes to launch the postmaster, any number of times.
@@ -101,7 +157,7 @@ struct Server {
     port: u16,
     settings: Vec<Setting>,
     /// Held from the check for a stop until the new postmaster is recorded, so that no launch slips past a stop.
-    postmaster_pid: parking_lot::Mutex<Option<u32>>,
+    postmaster_pid: Mutex<Option<u32>>,
 }
 
 impl Server {
@@ -111,30 +167,25 @@ impl Server {
         let account = Account::for_data(&directory.data())?;
         end_postgres(&directory.data())?;
         let socket_directory = directory.make_socket_directory(&account)?;
-        if !directory.data().exists() {
-            let password_file = config.superuser_password_file.as_deref();
-            directory
-                .initialize(&programs, &account, password_file, &socket_directory)
-                .inspect_err(|_| directory.remove_socket_directory())?;
-        }
         let port = config.loopback_port.unwrap_or(SOCKET_PORT);
         let settings = settings::for_server(config, &socket_directory, port);
         Ok(Server { directory, programs, account, socket_directory, port, settings, postmaster_pid: None.into() })
     }
 
     /// Starts a postmaster and waits, however long crash recovery takes, until it accepts connections.
-    async fn launch(&self, stopping: &CancellationToken) -> anyhow::Result<Child> {
+    async fn launch(&self, run: &Run) -> anyhow::Result<Child> {
         let log = files::append_private(&self.directory.log())?;
         let log_start = log.metadata()?.len();
         let mut command = self.account.command_on(&self.programs.path("postgres"), &self.directory.data())?;
-        for setting in &self.settings {
+        let settings = [&self.settings[..], &run.settings].concat();
+        for setting in settings.iter().chain(&self.capacities_of_primary(&settings)?) {
             command.arg("-c").arg(setting.to_string());
         }
         command.stdout(Stdio::null()).stderr(log);
 
         let mut postmaster = {
             let mut recorded = self.postmaster_pid.lock();
-            anyhow::ensure!(!stopping.is_cancelled(), "the worker is stopping");
+            anyhow::ensure!(!run.stopping.is_cancelled(), "the worker is stopping");
             self.remove_lock_files()?;
             let postmaster = tokio::process::Command::from(command).spawn().context("cannot run postgres")?;
             *recorded = postmaster.id();
@@ -157,29 +208,29 @@ impl Server {
         files::remove_if_present(&self.socket_directory.join(format!(".s.PGSQL.{}.lock", self.port)))
     }
 
-    async fn keep_running(self: Arc<Self>, mut postmaster: Child, stopping: CancellationToken) {
+    async fn keep_running(self: Arc<Self>, mut postmaster: Child, run: Run) {
         loop {
             let status = postmaster.wait().await;
-            *self.postmaster_pid.lock() = None;
-            if stopping.is_cancelled() {
+            if run.stopping.is_cancelled() {
                 return;
             }
+            *self.postmaster_pid.lock() = None;
             tracing::warn!(?status, "PostgreSQL has exited; starting it again");
-            match stopping.run_until_cancelled(self.relaunch(&stopping)).await {
+            match run.stopping.run_until_cancelled(self.relaunch(&run)).await {
                 Some(restarted) => postmaster = restarted,
                 None => return,
             }
         }
     }
 
-    async fn relaunch(&self, stopping: &CancellationToken) -> Child {
+    async fn relaunch(&self, run: &Run) -> Child {
         let mut delay = RESTART_DELAY;
         loop {
             tokio::time::sleep(delay).await;
             let attempt = async {
                 let data = self.directory.data();
                 spawn_blocking(move || end_postgres(&data)).await??;
-                self.launch(stopping).await
+                self.launch(run).await
             };
             match attempt.await {
                 Ok(postmaster) => return postmaster,
@@ -194,8 +245,6 @@ impl Server {
         if let Some(pid) = self.postmaster_pid.lock().take() {
             processes::wait_until_findable(pid, &data);
         }
-        end_postgres(&data)?;
-        self.directory.remove_socket_directory();
-        Ok(())
+        end_postgres(&data)
     }
 }

@@ -70,9 +70,7 @@ impl Directory {
         password_file: Option<&Path>,
         private: &Path,
     ) -> anyhow::Result<()> {
-        self.remove_unfinished_data()?;
-        // The initdb of a killed worker may still be writing, so no name is used twice.
-        let staging = make_private(self.path.join(random_name(STAGING_PREFIX)), account)?;
+        let staging = self.make_staging(account)?;
         let mut initdb = account.command_on(&programs.path("initdb"), &staging)?;
         initdb.args(["--username=postgres", "--encoding=UTF8", "--auth-local=trust", "--no-instructions"]);
         initdb.arg(if password_file.is_some() { "--auth-host=scram-sha-256" } else { "--auth-host=reject" });
@@ -89,7 +87,34 @@ impl Directory {
         files::remove_if_present(&password_copy)?;
         let output = output.with_context(|| format!("cannot run {}", programs.path("initdb").display()))?;
         ensure!(output.status.success(), "initdb failed:\n{}", String::from_utf8_lossy(&output.stderr).trim());
-        files::rename_durably(&staging, &self.data())
+        self.adopt(&staging)
+    }
+
+    /// An empty place for data that is not whole yet. It replaces any earlier one.
+    pub fn make_staging(&self, account: &Account) -> anyhow::Result<PathBuf> {
+        self.remove_unfinished_data()?;
+        make_private(self.new_staging_path(), account)
+    }
+
+    /// Moves the data to where it counts as not whole.
+    pub fn set_data_aside(&self) -> anyhow::Result<PathBuf> {
+        let staging = self.new_staging_path();
+        files::rename_durably(&self.data(), &staging)?;
+        Ok(staging)
+    }
+
+    /// Makes what is at `staging` the data, in place of any other.
+    pub fn adopt(&self, staging: &Path) -> anyhow::Result<()> {
+        if self.data().exists() {
+            self.set_data_aside()?;
+        }
+        files::rename_durably(staging, &self.data())?;
+        self.remove_unfinished_data()
+    }
+
+    /// The programs of a killed worker may still be writing, so no name is used twice.
+    fn new_staging_path(&self) -> PathBuf {
+        self.path.join(random_name(STAGING_PREFIX))
     }
 
     fn remove_unfinished_data(&self) -> anyhow::Result<()> {

@@ -8,13 +8,17 @@ use std::str::FromStr;
 
 const DEFAULT_MAX_CONNECTIONS: &str = "300";
 
-/// A worker must know where its PostgreSQL is, and that nobody else can reach it.
-const RESERVED: [&str; 7] = [
+/// A worker must know where its PostgreSQL is, that nobody else can reach it, and whom it replicates with.
+const RESERVED: &[&str] = &[
     "config_file",
     "data_directory",
     "hba_file",
+    "hot_standby",
     "listen_addresses",
     "port",
+    "primary_conninfo",
+    "primary_slot_name",
+    "synchronous_standby_names",
     "unix_socket_directories",
     "unix_socket_permissions",
 ];
@@ -27,8 +31,12 @@ pub struct Setting {
 }
 
 impl Setting {
-    fn new(name: &str, value: impl Into<String>) -> Self {
+    pub fn new(name: &str, value: impl Into<String>) -> Self {
         Setting { name: name.to_owned(), value: value.into() }
+    }
+
+    pub(super) fn value_of(&self, name: &str) -> Option<&str> {
+        (self.name == name).then_some(&self.value)
     }
 }
 
