@@ -4,6 +4,7 @@
 
 use crate::group::Group;
 use crate::ids::{ColocationId, DatabaseId, GroupId, NamespaceId, SchemaVersion, ShardId, TableId};
+use crate::jobs::{Goal, Jobs, Transfer, TransferState};
 use crate::layout::Layout;
 use crate::seal::Seal;
 use crate::statistics::TableStatistics;
@@ -20,6 +21,9 @@ pub struct Catalog {
     /// A database with no distributed or reference table may be absent.
     pub databases: BTreeMap<DatabaseId, Arc<Database>>,
     pub schema_version: SchemaVersion,
+    /// The last version that did more than move shards, so plans outlast a rebalance.
+    pub plan_version: SchemaVersion,
+    pub jobs: Arc<Jobs>,
     /// The one schema change that is being committed.
     pub pending: Option<PendingChange>,
     /// Rises each time a worker starts, so that its stamps exceed all earlier ones.
@@ -44,6 +48,8 @@ pub struct Database {
     /// Of those of `tables` that have been measured. They change without a new schema version.
     pub statistics: BTreeMap<TableId, Arc<TableStatistics>>,
     pub seals: BTreeMap<TableId, Arc<BTreeMap<ShardId, Seal>>>,
+    /// How many transfers have cut over. A snapshot from before one would not show the rows in their new place.
+    pub cut_overs: u64,
     pub colocations: BTreeMap<ColocationId, Arc<Colocation>>,
 }
 
@@ -107,6 +113,8 @@ pub enum Change {
         colocation: ColocationId,
         shard: Shard,
     },
+    /// A transfer's pieces take the place of its source.
+    CutOver(Transfer),
     /// A database was made from a template, shards and all.
     CopyDatabase {
         template: DatabaseId,
@@ -137,6 +145,7 @@ impl Catalog {
                     Arc::make_mut(colocation).open(shard);
                 }
             }
+            Change::CutOver(ref transfer) => self.cut_over(transfer),
             Change::CopyDatabase { template, database } => {
                 self.databases.insert(database, self.database(template));
             }
@@ -150,8 +159,34 @@ impl Catalog {
     pub fn settle(&mut self, version: SchemaVersion, committed: bool) {
         let Some(pending) = self.pending.take_if(|pending| pending.version == version) else { return };
         self.schema_version = version;
+        let is_move =
+            |change: &Change| matches!(change, Change::CutOver(it) if matches!(it.order.goal, Goal::Move { .. }));
+        if pending.changes.is_empty() || !pending.changes.iter().all(is_move) {
+            self.plan_version = version;
+        }
         if committed {
             pending.changes.iter().for_each(|change| self.apply(change));
+        }
+    }
+
+    fn cut_over(&mut self, transfer: &Transfer) {
+        let (order, jobs) = (&transfer.order, Arc::make_mut(&mut self.jobs));
+        jobs.transfer_mut(transfer.id()).into_iter().for_each(|known| known.state = TransferState::Done);
+        let Some(source) = order.goal.source() else { return };
+        // A replica follows a shard that has moved, unless that has come to its own group.
+        jobs.replicas.retain(|replica| match (&replica.order.goal, &order.goal) {
+            (Goal::Replicate { shard, on }, Goal::Move { to, .. }) if *shard == source => on != to,
+            (goal, _) => goal.source() != Some(source) || replica.order.database != order.database,
+        });
+        let database = self.database_mut(order.database);
+        database.cut_overs += 1;
+        for seals in database.seals.values_mut().filter(|seals| seals.contains_key(&source)) {
+            Arc::make_mut(seals).remove(&source);
+        }
+        if let Some(colocation) = database.colocations.get_mut(&order.colocation)
+            && let Some(index) = colocation.shards.iter().position(|shard| shard.id == source)
+        {
+            Arc::make_mut(colocation).shards.splice(index..=index, transfer.pieces.iter().map(|piece| piece.shard));
         }
     }
 

@@ -33,6 +33,8 @@ ids! {
     ColocationId(u32);
     /// One hash range of a co-location. All its tables share the id.
     ShardId(u32);
+    /// A job of transfers, numbered from 1.
+    JobId(u64);
     /// Rises with each schema change. Plans are cached under it, and workers refuse tasks planned for an older one.
     SchemaVersion(u64);
 }

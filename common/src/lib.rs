@@ -8,6 +8,7 @@ pub mod files;
 pub mod frame;
 pub mod group;
 pub mod ids;
+pub mod jobs;
 pub mod layout;
 pub mod port;
 pub mod prepared_name;

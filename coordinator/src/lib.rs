@@ -2,6 +2,7 @@
 
 mod activity;
 mod config;
+mod controller;
 mod coordinator;
 mod copy;
 mod executor;

@@ -42,6 +42,16 @@ pub mod tasks {
     }
 }
 
+/// Between workers that copy shards, and from the coordinator that drives them.
+pub mod sync {
+    tonic::include_proto!("howdah.sync");
+}
+
+/// Between coordinators, around a cut-over.
+pub mod pauses {
+    tonic::include_proto!("howdah.pauses");
+}
+
 /// SQL, for clients.
 pub mod query {
     tonic::include_proto!("howdah.query");

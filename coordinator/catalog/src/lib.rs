@@ -4,6 +4,7 @@
 //! messages between coordinators, and [`CatalogNode`] is what the rest of a coordinator sees.
 
 mod groups;
+pub mod jobs;
 mod network;
 mod node;
 mod registration;

@@ -1,9 +1,10 @@
 //! The state machine. It uses no clock, randomness or I/O, so every coordinator reaches the same catalog.
 
 use crate::groups::{self, Arrival, GroupRejected};
+use crate::jobs::{self, JobRejected};
 use howdah_common::catalog::{Catalog, Change, Colocation, PendingChange, Shard};
 use howdah_common::error::{SqlError, SqlState};
-use howdah_common::ids::{ColocationId, DatabaseId, GroupId, SchemaVersion, ShardId, TableId};
+use howdah_common::ids::{ColocationId, DatabaseId, GroupId, JobId, SchemaVersion, ShardId, TableId};
 use howdah_common::layout::Layout;
 use howdah_common::seal::Seal;
 use howdah_common::statistics::TableStatistics;
@@ -34,27 +35,50 @@ pub enum Command {
     /// Records a starting worker.
     Register(Arrival),
     /// Finds the default co-location of this family, layout and size if `is_default`, or else makes one.
-    Colocate { database: DatabaseId, key_family: String, layout: Layout, shard_count: u32, is_default: bool },
+    Colocate {
+        database: DatabaseId,
+        key_family: String,
+        layout: Layout,
+        shard_count: u32,
+        is_default: bool,
+    },
     /// Gives out a shard id, for an append table to grow by.
     ReserveShard,
     /// Replaces the statistics of those of these tables that are still distributed.
-    RecordStatistics { database: DatabaseId, tables: Vec<(TableId, TableStatistics)> },
+    RecordStatistics {
+        database: DatabaseId,
+        tables: Vec<(TableId, TableStatistics)>,
+    },
     /// Replaces or removes the seals of these shards.
-    RecordSeals { database: DatabaseId, seals: Vec<(TableId, ShardId, Option<Seal>)> },
+    RecordSeals {
+        database: DatabaseId,
+        seals: Vec<(TableId, ShardId, Option<Seal>)>,
+    },
+    Jobs(jobs::Command),
     /// Records a schema change as pending, unless another one is.
-    Propose { prepared_name: String, changes: Vec<Change> },
+    Propose {
+        prepared_name: String,
+        changes: Vec<Change>,
+    },
     /// Ends the pending change if it leads to `version`.
-    Settle { version: SchemaVersion, committed: bool },
+    Settle {
+        version: SchemaVersion,
+        committed: bool,
+    },
 }
 
 pub type Outcome = Result<Applied, Rejected>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Applied {
-    Registered { era: u64 },
+    Registered {
+        era: u64,
+    },
     Colocated(ColocationId),
     RecordedStatistics,
     Reserved(ShardId),
+    /// With the id of one that has started.
+    Job(Option<JobId>),
     Proposed(SchemaVersion),
     Settled,
 }
@@ -66,6 +90,8 @@ pub enum Rejected {
     LateGroup(GroupId),
     #[error(transparent)]
     Group(#[from] GroupRejected),
+    #[error(transparent)]
+    Job(#[from] JobRejected),
     #[error("the shard count must be between 1 and {MAX_SHARD_COUNT}, not {0}")]
     ShardCount(u32),
     #[error("no worker has joined the cluster yet")]
@@ -80,6 +106,7 @@ impl From<Rejected> for SqlError {
     fn from(rejected: Rejected) -> Self {
         let state = match rejected {
             Rejected::ShardCount(_) => SqlState::INVALID_PARAMETER_VALUE,
+            Rejected::Job(ref rejected) => rejected.state(),
             Rejected::ShardIdsExhausted => SqlState::PROGRAM_LIMIT_EXCEEDED,
             Rejected::LateGroup(_) | Rejected::Group(_) | Rejected::NoGroups | Rejected::Pending(_) => {
                 SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE
@@ -110,6 +137,7 @@ impl State {
             }
             Command::RecordStatistics { database, tables } => self.record_statistics(database, tables),
             Command::RecordSeals { database, seals } => self.record_seals(database, seals),
+            Command::Jobs(command) => self.change_jobs(command)?,
             Command::ReserveShard => Applied::Reserved(self.reserve_shards(1)?),
             Command::Propose { prepared_name, changes } => Applied::Proposed(self.propose(prepared_name, changes)?),
             Command::Settle { version, committed } => {
@@ -203,7 +231,7 @@ impl State {
     }
 
     /// Returns the first id. An id must fit a position.
-    fn reserve_shards(&mut self, count: u32) -> Result<ShardId, Rejected> {
+    pub(crate) fn reserve_shards(&mut self, count: u32) -> Result<ShardId, Rejected> {
         let earlier = self.last_shard.0;
         let last = earlier.checked_add(count).filter(|&last| i32::try_from(last).is_ok());
         self.last_shard.0 = last.ok_or(Rejected::ShardIdsExhausted)?;
@@ -222,7 +250,7 @@ impl State {
         }
     }
 
-    fn catalog_mut(&mut self) -> &mut Catalog {
+    pub(crate) fn catalog_mut(&mut self) -> &mut Catalog {
         Arc::make_mut(&mut self.catalog)
     }
 }

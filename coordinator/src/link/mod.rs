@@ -29,7 +29,7 @@ pub struct Links {
     registry: Arc<Registry>,
     streams: Mutex<FxHashMap<GroupId, Arc<Link>>>,
     /// For single calls, by address.
-    clients: Mutex<FxHashMap<String, WorkerClient<Channel>>>,
+    channels: Mutex<FxHashMap<String, Channel>>,
 }
 
 pub struct Link {
@@ -41,7 +41,7 @@ pub struct Link {
 
 impl Links {
     pub fn new(identity: NodeIdentity, registry: Arc<Registry>) -> Self {
-        Links { identity, registry, streams: Mutex::default(), clients: Mutex::default() }
+        Links { identity, registry, streams: Mutex::default(), channels: Mutex::default() }
     }
 
     /// The group's stream. Requests wait in it while it connects.
@@ -63,12 +63,16 @@ impl Links {
     }
 
     pub fn client(&self, group: GroupId, catalog: &Catalog) -> SqlResult<WorkerClient<Channel>> {
-        let (address, mut clients) = (address(group, catalog)?, self.clients.lock());
-        if !clients.contains_key(address) {
-            let channel = self.endpoint(group, address)?.timeout(CALL_TIMEOUT).connect_lazy();
-            clients.insert(address.into(), WorkerClient::new(channel));
+        self.channel(group, catalog).map(WorkerClient::new)
+    }
+
+    /// For single calls to any service of the group's worker.
+    pub fn channel(&self, group: GroupId, catalog: &Catalog) -> SqlResult<Channel> {
+        let (address, mut channels) = (address(group, catalog)?, self.channels.lock());
+        if !channels.contains_key(address) {
+            channels.insert(address.into(), self.endpoint(group, address)?.timeout(CALL_TIMEOUT).connect_lazy());
         }
-        Ok(clients[address].clone())
+        Ok(channels[address].clone())
     }
 
     fn endpoint(&self, group: GroupId, address: &str) -> SqlResult<Endpoint> {

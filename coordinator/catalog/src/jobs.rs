@@ -1,0 +1,192 @@
+//! The commands that start and end jobs. A transfer that cuts over ends with its schema change instead.
+
+use crate::CatalogNode;
+use crate::state::{self, Applied, MAX_SHARD_COUNT, Outcome, Rejected, State};
+use howdah_common::catalog::{Catalog, Shard};
+use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::ids::{GroupId, JobId, ShardId};
+use howdah_common::jobs::{Goal, Job, Order, Pace, Piece, Transfer, TransferState};
+use howdah_common::layout::Layout;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+
+const KEPT_FINISHED_JOBS: usize = 32;
+/// Each transfer takes connections in two groups, and a replication slot.
+const MAX_PARALLELISM: u32 = 16;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Command {
+    Start {
+        purpose: String,
+        orders: Vec<Order>,
+        pace: Pace,
+        now: u64,
+    },
+    /// Ends those of its transfers that have not cut over.
+    Stop(JobId),
+    /// Ends a transfer if it is still pending. A replica that is done is kept from then on.
+    End {
+        transfer: ShardId,
+        state: TransferState,
+    },
+    DropReplica {
+        shard: ShardId,
+        group: GroupId,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum JobRejected {
+    #[error("job {0} does not exist")]
+    NoJob(JobId),
+    #[error("the shard does not exist any more")]
+    NoShard,
+    #[error("worker group {0} does not exist, or has not finished joining")]
+    NoGroup(GroupId),
+    #[error("worker group {0} already holds the shard")]
+    AlreadyThere(GroupId),
+    #[error("worker group {0} holds no replica of the shard")]
+    NoReplica(GroupId),
+    #[error("another job is already moving these rows")]
+    Busy,
+    #[error("only a shard of a hash-distributed table can be split")]
+    NotHashed,
+    #[error("the split points must be distinct, and lie within the shard but below its highest hash")]
+    SplitPoints,
+    #[error("the parallelism must be between 1 and {MAX_PARALLELISM}, and a bandwidth limit must be above 0")]
+    Pace,
+}
+
+impl JobRejected {
+    pub fn state(&self) -> SqlState {
+        match self {
+            JobRejected::Busy => SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            JobRejected::NoJob(_)
+            | JobRejected::NoShard
+            | JobRejected::NoGroup(_)
+            | JobRejected::AlreadyThere(_)
+            | JobRejected::NoReplica(_)
+            | JobRejected::NotHashed
+            | JobRejected::SplitPoints
+            | JobRejected::Pace => SqlState::INVALID_PARAMETER_VALUE,
+        }
+    }
+}
+
+impl CatalogNode {
+    pub async fn change_jobs(&self, command: Command) -> SqlResult<Option<JobId>> {
+        match self.write(state::Command::Jobs(command)).await?? {
+            Applied::Job(id) => Ok(id),
+            other => Err(SqlError::raised(SqlState::INTERNAL_ERROR, format!("a job command led to {other:?}"))),
+        }
+    }
+}
+
+impl State {
+    pub(crate) fn change_jobs(&mut self, command: Command) -> Outcome {
+        let mut jobs = Arc::unwrap_or_clone(self.catalog.jobs.clone());
+        let mut started = None;
+        match command {
+            Command::Start { purpose, orders, pace, now } => {
+                if !(1..=MAX_PARALLELISM).contains(&pace.parallelism) || pace.bytes_per_second == Some(0) {
+                    return Err(JobRejected::Pace.into());
+                }
+                let transfers = self.plan_transfers(orders)?;
+                let copies = transfers.iter().flat_map(|transfer| &transfer.pieces).map(|piece| piece.copy);
+                jobs.last_copy = copies.fold(jobs.last_copy, Ord::max);
+                let id = JobId(jobs.all.last_key_value().map_or(0, |(id, _)| id.0) + 1);
+                let finished: Vec<_> = jobs.all.iter().filter(|(_, job)| job.is_finished()).map(|it| *it.0).collect();
+                finished.iter().rev().skip(KEPT_FINISHED_JOBS).for_each(|old| drop(jobs.all.remove(old)));
+                jobs.all.insert(id, Job { purpose, transfers, pace, started: now });
+                started = Some(id);
+            }
+            Command::Stop(id) => {
+                let transfers = jobs.all.get_mut(&id).ok_or(JobRejected::NoJob(id))?.transfers.iter_mut();
+                transfers.filter(|it| it.is_pending()).for_each(|it| it.state = TransferState::Stopped);
+            }
+            Command::End { transfer, state } => {
+                if let Some(transfer) = jobs.transfer_mut(transfer).filter(|it| it.is_pending()) {
+                    transfer.state = state;
+                    let is_kept = matches!(transfer.order.goal, Goal::Replicate { .. });
+                    let kept = (is_kept && transfer.state == TransferState::Done).then(|| transfer.clone());
+                    jobs.replicas.extend(kept);
+                }
+            }
+            Command::DropReplica { shard, group } => {
+                let goal = Goal::Replicate { shard, on: group };
+                let position = jobs.replicas.iter().position(|replica| replica.order.goal == goal);
+                jobs.replicas.remove(position.ok_or(JobRejected::NoReplica(group))?);
+            }
+        }
+        self.catalog_mut().jobs = Arc::new(jobs);
+        Ok(Applied::Job(started))
+    }
+
+    fn plan_transfers(&mut self, orders: Vec<Order>) -> Result<Vec<Transfer>, Rejected> {
+        let mut outcomes = Vec::new();
+        for (index, order) in orders.iter().enumerate() {
+            let earlier = self.catalog.jobs.pending().map(|transfer| &transfer.order).chain(&orders[..index]);
+            if earlier.into_iter().any(|other| contend(order, other)) {
+                return Err(JobRejected::Busy.into());
+            }
+            outcomes.push(resulting_shards(&self.catalog, order)?);
+        }
+        let mut next = self.reserve_shards(outcomes.iter().map(Vec::len).sum::<usize>() as u32)?;
+        let mut piece = |shard: Shard| {
+            let copy = next;
+            next.0 += 1;
+            Piece { copy, shard: Shard { id: if shard.id.0 == 0 { copy } else { shard.id }, ..shard } }
+        };
+        let transfer = |(order, shards): (Order, Vec<Shard>)| Transfer {
+            order,
+            pieces: shards.into_iter().map(&mut piece).collect(),
+            state: TransferState::Pending,
+        };
+        Ok(orders.into_iter().zip(outcomes).map(transfer).collect())
+    }
+}
+
+/// A table that is being distributed needs every shard of its co-location to stay where it is.
+fn contend(one: &Order, other: &Order) -> bool {
+    (one.database, one.colocation) == (other.database, other.colocation)
+        && match (&one.goal, &other.goal) {
+            (Goal::Distribute { table, .. }, Goal::Distribute { table: other, .. }) => table == other,
+            (one, other) => one.source().zip(other.source()).is_none_or(|(one, other)| one == other),
+        }
+}
+
+fn resulting_shards(catalog: &Catalog, order: &Order) -> Result<Vec<Shard>, Rejected> {
+    let database = catalog.database(order.database);
+    let colocation = database.colocations.get(&order.colocation).ok_or(JobRejected::NoShard)?;
+    let Some(source) = order.goal.source() else { return Ok(colocation.shards.clone()) };
+    let source = *colocation.shards.iter().find(|shard| shard.id == source).ok_or(JobRejected::NoShard)?;
+    let shards = match order.goal {
+        Goal::Move { to: group, .. } | Goal::Replicate { on: group, .. } => {
+            if group == source.group || catalog.jobs.replicas.iter().any(|it| it.order.goal == order.goal) {
+                return Err(JobRejected::AlreadyThere(group).into());
+            }
+            vec![Shard { group, ..source }]
+        }
+        Goal::Split { .. } if colocation.layout != Layout::Hash => return Err(JobRejected::NotHashed.into()),
+        Goal::Split { ref into, .. } => {
+            let count = (colocation.shards.len() + into.len() - 1) as u32;
+            if count > MAX_SHARD_COUNT {
+                return Err(Rejected::ShardCount(count));
+            }
+            let follows = |next: i64, it: &Shard| {
+                (next == i64::from(it.min_hash) && it.min_hash <= it.max_hash).then_some(i64::from(it.max_hash) + 1)
+            };
+            if into.len() < 2
+                || into.iter().try_fold(source.min_hash.into(), follows) != Some(i64::from(source.max_hash) + 1)
+            {
+                return Err(JobRejected::SplitPoints.into());
+            }
+            into.clone()
+        }
+        Goal::Distribute { .. } => Vec::new(),
+    };
+    match shards.iter().find(|shard| !catalog.groups.contains_key(&shard.group)) {
+        Some(shard) => Err(JobRejected::NoGroup(shard.group).into()),
+        None => Ok(shards),
+    }
+}

@@ -1,0 +1,4 @@
+//! The long work that Raft's leader drives. Each part compares what the catalog wants with what the workers report.
+
+mod own_session;
+mod transfers;

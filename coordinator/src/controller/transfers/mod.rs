@@ -1,0 +1,4 @@
+//! Moves, splits and replicas of shards.
+#![allow(dead_code)]
+
+mod jobs;
