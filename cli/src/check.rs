@@ -7,7 +7,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 /// 1 means that the check could not be made, and 2 that the arguments were wrong.
-const FOUND_PROBLEMS: u8 = 3;
+pub const FOUND_PROBLEMS: u8 = 3;
 
 #[derive(clap::Args)]
 pub struct Arguments {

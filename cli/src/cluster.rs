@@ -31,7 +31,7 @@ impl Cluster {
         Ok(Admin::connect(&self.url()?).await?)
     }
 
-    fn url(self) -> anyhow::Result<String> {
+    pub fn url(self) -> anyhow::Result<String> {
         match (self.url, self.dir, std::env::var(URL_VARIABLE).ok().filter(|url| !url.is_empty())) {
             (Some(url), _, _) | (None, None, Some(url)) => Ok(url),
             (None, directory, _) => local_url(&directory.unwrap_or_else(|| DEFAULT_DIRECTORY.into())),

@@ -1,5 +1,6 @@
 //! The one binary: the daemons, a local cluster of them, and the admin commands.
 
+mod backup;
 mod check;
 mod cluster;
 mod distribution;
@@ -26,6 +27,10 @@ enum Command {
     Status(status::Arguments),
     /// Verify a database's shards, reference copies and global indexes. Exits with 3 if any is damaged
     Check(check::Arguments),
+    /// Back up a running cluster, and manage its backups and restore points
+    Backup(backup::Arguments),
+    /// Build a new cluster, or one node of it, from a backup
+    Restore(backup::restore::Arguments),
     /// Print the SQL that distributes a database's tables again after a restore
     Distribution(distribution::Arguments),
 }
@@ -42,6 +47,8 @@ fn main() -> ExitCode {
         Command::Worker(config) => howdah_worker::run(config).map(ended),
         Command::Status(arguments) => block_on(status::run(arguments)),
         Command::Check(arguments) => block_on(check::run(arguments)),
+        Command::Backup(arguments) => block_on(backup::run(arguments)),
+        Command::Restore(arguments) => block_on(backup::restore::run(arguments)),
         Command::Distribution(arguments) => block_on(distribution::run(arguments)),
     };
     outcome.unwrap_or_else(|error| {

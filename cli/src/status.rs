@@ -84,6 +84,6 @@ fn as_tables(status: &ClusterStatus) -> String {
     )
 }
 
-fn table<const COLUMNS: usize>(header: [&str; COLUMNS], rows: impl Iterator<Item = [String; COLUMNS]>) -> String {
+pub fn table<const COLUMNS: usize>(header: [&str; COLUMNS], rows: impl Iterator<Item = [String; COLUMNS]>) -> String {
     Table::new().load_style(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
 }

@@ -32,6 +32,8 @@ pub enum Error {
     RowCount(usize),
     #[error("the transaction was rolled back, because one of its statements had failed")]
     RolledBack,
+    #[error("the backup is not complete: {0}")]
+    Backup(String),
 }
 
 impl Error {

@@ -13,6 +13,7 @@
 //! Parameters and columns are any types with [`ToSql`] and [`FromSql`].
 
 pub mod admin;
+pub mod backups;
 mod client;
 mod config;
 mod error;
@@ -24,6 +25,7 @@ mod transport;
 mod type_cache;
 
 pub use admin::Admin;
+pub use backups::Backups;
 pub use client::{Client, Parameters};
 pub use error::{Error, Result};
 pub use howdah_proto::query::{Diagnostic, Notification};

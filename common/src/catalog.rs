@@ -2,6 +2,7 @@
 //!
 //! It says where rows live and nothing more. Names, columns and types stay in PostgreSQL's own catalogs.
 
+use crate::backups::Backups;
 use crate::group::Group;
 use crate::ids::{ColocationId, DatabaseId, GroupId, NamespaceId, SchemaVersion, ShardId, TableId};
 use crate::jobs::{Goal, Jobs, Transfer, TransferState};
@@ -20,6 +21,7 @@ pub struct Catalog {
     pub groups: BTreeMap<GroupId, Group>,
     /// A database with no distributed or reference table may be absent.
     pub databases: BTreeMap<DatabaseId, Arc<Database>>,
+    pub backups: Backups,
     pub schema_version: SchemaVersion,
     /// The last version that did more than move shards, so plans outlast a rebalance.
     pub plan_version: SchemaVersion,

@@ -1,5 +1,6 @@
 //! What both daemons share: ids, catalog types, errors and PostgreSQL's framing. No logic of either daemon.
 
+pub mod backups;
 pub mod catalog;
 pub mod daemon;
 pub mod error;

@@ -1,5 +1,15 @@
 //! The code generated from the `.proto` files in `howdah/`.
 
+/// From coordinators to a worker, about backups.
+pub mod archiving {
+    tonic::include_proto!("howdah.archiving");
+}
+
+/// Backups, for clients.
+pub mod backups {
+    tonic::include_proto!("howdah.backups");
+}
+
 /// From workers to coordinators.
 pub mod cluster {
     tonic::include_proto!("howdah.cluster");

@@ -1,5 +1,6 @@
 //! The worker daemon: it fronts one PostgreSQL and runs the coordinators' tasks there.
 
+pub mod backup;
 mod cluster;
 pub mod commit;
 mod config;
@@ -96,5 +97,11 @@ async fn serve(config: &Config, identity: NodeIdentity, supervisor: &Supervisor)
     tokio::spawn(commit::recover_and_sweep(worker.clone()));
     tokio::spawn(sealing::run(worker.clone()));
     let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    Ok(identity.server()?.add_service(service::new(worker)).serve_with_incoming(incoming).await?)
+    let archiving = backup::service(worker.clone(), config);
+    Ok(identity
+        .server()?
+        .add_service(archiving)
+        .add_service(service::new(worker))
+        .serve_with_incoming(incoming)
+        .await?)
 }

@@ -3,6 +3,7 @@
 mod directory;
 mod layout;
 mod readiness;
+pub mod restored;
 mod shutdown;
 
 use anyhow::{Context, bail};

@@ -32,7 +32,7 @@ pub fn register(catalog: &mut Catalog, arrival: Arrival) -> Result<u64, GroupRej
     let Arrival { group: id, name, address, platform, key } = arrival;
     let groups = &catalog.groups;
     match groups.get(&id) {
-        Some(known) if known.name == name => {}
+        Some(known) if known.name == name || known.name.is_empty() => {}
         Some(known) => return Err(GroupRejected::GroupTaken { id, known: known.name.clone(), offered: name }),
         None => {
             if let Some((&id, _)) = groups.iter().find(|(_, other)| other.name == name) {

@@ -3,18 +3,22 @@
 //! `state` is the pure state machine, `storage` keeps its log and snapshots on disk, `network` and `service` carry
 //! messages between coordinators, and [`CatalogNode`] is what the rest of a coordinator sees.
 
+mod backups;
 mod groups;
 pub mod jobs;
 mod network;
 mod node;
 mod registration;
+mod restore;
 mod service;
 mod state;
 mod storage;
 #[cfg(test)]
 mod tests;
 
+pub use backups::BackupCommand;
 pub use node::{CatalogConfig, CatalogNode, RaftStatus};
+pub use restore::Export;
 pub use state::MAX_SHARD_COUNT;
 
 /// The version of everything that is stored or sent. Raise it when a serialised type changes.

@@ -2,6 +2,7 @@
 
 use crate::Raft;
 use crate::network::{Message, Network, SNAPSHOT_TIMEOUT};
+use crate::restore::Seed;
 use crate::state::{Applied, Command, Outcome, Rejected, Request};
 use crate::storage::{Machine, Store};
 use anyhow::{Context, ensure};
@@ -59,6 +60,7 @@ pub(crate) struct Served {
 pub struct CatalogNode {
     pub(crate) raft: Raft,
     pub(crate) network: Network,
+    pub(crate) seed: Arc<Seed>,
     store: Store,
     peers: Arc<BTreeMap<CoordinatorId, String>>,
     published: watch::Sender<Arc<Catalog>>,
@@ -74,6 +76,7 @@ impl CatalogNode {
         let network = Network::new(&peers, &identity)?;
         let store = Store::open(&directory, id.0, &members).await?;
         let machine = Machine::load(store.clone()).await.context("cannot read the catalog's snapshot")?;
+        let seed = Seed::in_directory(&directory)?;
         let published = machine.published();
         let raft = Raft::new(id.0, Arc::new(raft_config()), network.clone(), store.clone(), machine).await?;
         if !raft.is_initialized().await? {
@@ -83,7 +86,7 @@ impl CatalogNode {
         if members.first() == Some(&id.0) {
             tokio::spawn(campaign_early(raft.clone()));
         }
-        Ok(CatalogNode { raft, network, store, peers: Arc::new(peers), published })
+        Ok(CatalogNode { raft, network, seed, store, peers: Arc::new(peers), published })
     }
 
     pub async fn shutdown(&self) {
@@ -241,6 +244,7 @@ impl CatalogNode {
 
     /// Fails unless this coordinator is the leader.
     pub(crate) async fn serve(&self, request: Option<Request>) -> anyhow::Result<Served> {
+        self.plant_seed().await?;
         Ok(match request {
             Some(request) => {
                 let written = self.raft.client_write(request).await?;

@@ -1,7 +1,9 @@
 //! The state machine. It uses no clock, randomness or I/O, so every coordinator reaches the same catalog.
 
+use crate::backups::{self, BackupCommand};
 use crate::groups::{self, Arrival, GroupRejected};
 use crate::jobs::{self, JobRejected};
+use crate::restore;
 use howdah_common::catalog::{Catalog, Change, Colocation, PendingChange, Shard};
 use howdah_common::error::{SqlError, SqlState};
 use howdah_common::ids::{ColocationId, DatabaseId, GroupId, JobId, SchemaVersion, ShardId, TableId};
@@ -32,6 +34,9 @@ impl std::fmt::Display for Request {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
+    Backups(BackupCommand),
+    /// Starts a new cluster from the state of a restore point.
+    Restore(Box<State>),
     /// Records a starting worker.
     Register(Arrival),
     /// Finds the default co-location of this family, layout and size if `is_default`, or else makes one.
@@ -71,6 +76,7 @@ pub type Outcome = Result<Applied, Rejected>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Applied {
+    Recorded,
     Registered {
         era: u64,
     },
@@ -122,7 +128,7 @@ pub struct State {
     last_colocation: ColocationId,
     last_shard: ShardId,
     /// The latest requests that took effect, oldest first, so that a retry takes none.
-    recent: VecDeque<(u64, Applied)>,
+    pub(crate) recent: VecDeque<(u64, Applied)>,
 }
 
 impl State {
@@ -131,6 +137,8 @@ impl State {
             return Ok(applied.clone());
         }
         let applied = match request.command {
+            Command::Backups(command) => backups::apply(&mut self.catalog_mut().backups, command),
+            Command::Restore(seed) => restore::apply(self, *seed),
             Command::Register(arrival) => self.register(arrival)?,
             Command::Colocate { database, key_family, layout, shard_count, is_default } => {
                 Applied::Colocated(self.colocate(database, key_family, layout, shard_count, is_default)?)

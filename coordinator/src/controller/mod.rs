@@ -1,4 +1,5 @@
 //! The long work that Raft's leader drives. Each part compares what the catalog wants with what the workers report.
 
+pub mod backup;
 mod own_session;
 mod transfers;

@@ -7,12 +7,12 @@ mod programs;
 mod settings;
 mod standby;
 
+pub(crate) use account::Account;
 pub use directory::data_directory;
 pub use processes::{end_postgres, postgres_processes};
 pub use programs::Programs;
 pub use settings::Setting;
 
-use account::Account;
 use anyhow::{Context, bail};
 use directory::Directory;
 use howdah_common::files;

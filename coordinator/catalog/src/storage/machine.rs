@@ -33,6 +33,10 @@ impl Machine {
         self.published.clone()
     }
 
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
     fn publish(&self) {
         if !Arc::ptr_eq(&self.published.borrow(), &self.state.catalog) {
             self.published.send_replace(self.state.catalog.clone());

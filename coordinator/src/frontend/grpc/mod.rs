@@ -1,6 +1,7 @@
 //! The public gRPC API.
 
 mod admin;
+mod backups;
 mod check;
 mod connection;
 mod gate;
@@ -14,6 +15,7 @@ pub use connection::Connection;
 use gate::{Access, Gate};
 use howdah_common::error::SqlError;
 use howdah_proto::admin::admin_server::AdminServer;
+use howdah_proto::backups::backups_server::BackupsServer;
 use howdah_proto::query::query_server::QueryServer;
 use howdah_proto::query::{Diagnostic, MESSAGE_LIMIT, metadata};
 use prost::Message;
@@ -41,6 +43,7 @@ pub async fn serve(
     Ok(Server::builder()
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .max_concurrent_streams(CALLS_PER_CONNECTION)
+        .add_service(gate.guard(BackupsServer::new(backups::Service(coordinator.clone())), Access::Superuser))
         .add_service(gate.guard(query, Access::AnyRole))
         .add_service(gate.guard(AdminServer::new(admin::Service(coordinator)), Access::Superuser))
         .serve_with_incoming(UnboundedReceiverStream::new(connections).map(Ok::<_, Infallible>))
