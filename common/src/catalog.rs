@@ -7,6 +7,7 @@ use crate::group::Group;
 use crate::ids::{ColocationId, DatabaseId, GroupId, NamespaceId, SchemaVersion, ShardId, TableId};
 use crate::jobs::{Goal, Jobs, Transfer, TransferState};
 use crate::layout::Layout;
+use crate::roster::{Roster, RosterChange};
 use crate::seal::Seal;
 use crate::statistics::TableStatistics;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,9 @@ pub struct Catalog {
     /// Proves to the helper functions inside PostgreSQL that a call comes from a daemon. Empty until the first worker
     /// registers.
     pub cluster_key: Secret,
+    /// Also those that are joining or leaving. Statements use [`Catalog::serving_groups`].
     pub groups: BTreeMap<GroupId, Group>,
+    pub roster: Roster,
     /// A database with no distributed or reference table may be absent.
     pub databases: BTreeMap<DatabaseId, Arc<Database>>,
     pub backups: Backups,
@@ -125,6 +128,7 @@ pub enum Change {
     DropDatabase {
         database: DatabaseId,
     },
+    Roster(RosterChange),
 }
 
 impl Catalog {
@@ -154,6 +158,7 @@ impl Catalog {
             Change::DropDatabase { database } => {
                 self.databases.remove(&database);
             }
+            Change::Roster(change) => self.change_roster(change),
         }
     }
 

@@ -15,6 +15,7 @@ pub mod port;
 pub mod prepared_name;
 pub mod process;
 pub mod quote;
+pub mod roster;
 pub mod seal;
 pub mod statistics;
 pub mod telemetry;

@@ -261,7 +261,7 @@ async fn a_daemons_port_admits_only_node_certificates() {
 
     // A worker does not know this call, but says so only to a caller that it has let in.
     let is_admitted = async |endpoint: Endpoint| {
-        let answer = ClusterClient::new(endpoint.connect_lazy()).groups(GroupsRequest {}).await;
+        let answer = ClusterClient::new(endpoint.connect_lazy()).groups(GroupsRequest::default()).await;
         answer.err().is_none_or(|status| status.code() == tonic::Code::Unimplemented)
     };
     for daemon in ["coordinator-1", "worker-2"] {

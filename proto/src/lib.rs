@@ -15,6 +15,11 @@ pub mod cluster {
     tonic::include_proto!("howdah.cluster");
 }
 
+/// To and between workers, while a group joins or leaves.
+pub mod joining {
+    tonic::include_proto!("howdah.joining");
+}
+
 /// Between coordinators.
 pub mod raft {
     tonic::include_proto!("howdah.raft");

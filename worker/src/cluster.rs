@@ -5,7 +5,7 @@ use anyhow::{Context, bail};
 use howdah_common::ids::GroupId;
 use howdah_common::tls::NodeIdentity;
 use howdah_proto::cluster::cluster_client::ClusterClient;
-use howdah_proto::cluster::{GroupsRequest, RegisterRequest, Registration};
+use howdah_proto::cluster::{GroupAddresses, GroupsRequest, RegisterRequest, Registration};
 use howdah_proto::tasks::worker_client::WorkerClient;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, HashMap};
@@ -48,15 +48,34 @@ impl Cluster {
 
     /// Every group's worker, as the quickest coordinator knows them.
     pub async fn workers(&self) -> anyhow::Result<BTreeMap<GroupId, WorkerClient<Channel>>> {
-        let calls = self.coordinators.iter().cloned();
-        let calls = calls.map(|mut coordinator| Box::pin(async move { coordinator.groups(GroupsRequest {}).await }));
-        let (reply, _) = futures::future::select_ok(calls).await.context("no coordinator answers")?;
-        reply.into_inner().addresses.into_iter().map(|(group, at)| Ok((GroupId(group), self.worker_at(at)?))).collect()
+        self.workers_at(self.groups(0).await?.addresses)
+    }
+
+    /// Those that can take part in a commit at this schema version.
+    pub async fn participants(&self, schema_version: u64) -> anyhow::Result<BTreeMap<GroupId, WorkerClient<Channel>>> {
+        // The first groups are fixed only by the first change.
+        let GroupAddresses { mut addresses, bystanders, .. } = self.groups(schema_version.max(1)).await?;
+        addresses.retain(|group, _| !bystanders.contains(group));
+        self.workers_at(addresses)
+    }
+
+    pub async fn groups(&self, schema_version: u64) -> anyhow::Result<GroupAddresses> {
+        let (calls, request) = (self.coordinators.iter().cloned(), GroupsRequest { schema_version });
+        let calls = calls.map(|mut coordinator| Box::pin(async move { coordinator.groups(request).await }));
+        Ok(futures::future::select_ok(calls).await.context("no coordinator answers")?.0.into_inner())
+    }
+
+    fn workers_at(&self, addresses: HashMap<u32, String>) -> anyhow::Result<BTreeMap<GroupId, WorkerClient<Channel>>> {
+        addresses.into_iter().map(|(group, at)| Ok((GroupId(group), self.worker_at(at)?))).collect()
     }
 
     /// A connection of its own, with no deadline, for a stream that must hold up no other call.
     pub async fn connect_to_worker(&self, address: &str) -> anyhow::Result<WorkerClient<Channel>> {
-        Ok(WorkerClient::new(self.identity.endpoint(address)?.connect().await?))
+        self.connect_to(address).await.map(WorkerClient::new)
+    }
+
+    pub async fn connect_to(&self, address: &str) -> anyhow::Result<Channel> {
+        Ok(self.identity.endpoint(address)?.connect().await?)
     }
 
     fn worker_at(&self, address: String) -> anyhow::Result<WorkerClient<Channel>> {

@@ -41,7 +41,7 @@ pub enum JobRejected {
     NoJob(JobId),
     #[error("the shard does not exist any more")]
     NoShard,
-    #[error("worker group {0} does not exist, or has not finished joining")]
+    #[error("worker group {0} does not exist, or is joining or leaving")]
     NoGroup(GroupId),
     #[error("worker group {0} already holds the shard")]
     AlreadyThere(GroupId),
@@ -185,7 +185,7 @@ fn resulting_shards(catalog: &Catalog, order: &Order) -> Result<Vec<Shard>, Reje
         }
         Goal::Distribute { .. } => Vec::new(),
     };
-    match shards.iter().find(|shard| !catalog.groups.contains_key(&shard.group)) {
+    match shards.iter().find(|shard| !catalog.can_receive(shard.group)) {
         Some(shard) => Err(JobRejected::NoGroup(shard.group).into()),
         None => Ok(shards),
     }

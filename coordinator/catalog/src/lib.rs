@@ -10,6 +10,7 @@ mod network;
 mod node;
 mod registration;
 mod restore;
+mod roster;
 mod service;
 mod state;
 mod storage;
@@ -19,6 +20,7 @@ mod tests;
 pub use backups::BackupCommand;
 pub use node::{CatalogConfig, CatalogNode, RaftStatus};
 pub use restore::Export;
+pub use roster::RosterCommand;
 pub use state::MAX_SHARD_COUNT;
 
 /// The version of everything that is stored or sent. Raise it when a serialised type changes.

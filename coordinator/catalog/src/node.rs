@@ -165,6 +165,7 @@ impl CatalogNode {
         match self.write(Command::Propose { prepared_name: prepared_name.into(), changes }).await? {
             Ok(Applied::Proposed(version)) => Ok(Ok(version)),
             Err(Rejected::Pending(other)) => Ok(Err(other)),
+            Err(rejected) => Err(rejected.into()),
             other => Err(mismatched(other)),
         }
     }

@@ -2,6 +2,8 @@
 
 use crate::network::{Appended, MAX_MESSAGE_BYTES, Message, decode, encode};
 use crate::{CatalogNode, FORMAT};
+use howdah_common::ids::GroupId;
+use howdah_common::roster::Standing;
 use howdah_proto::cluster::cluster_server::{Cluster, ClusterServer};
 use howdah_proto::cluster::{GroupAddresses, GroupsRequest, RegisterRequest, Registration};
 use howdah_proto::raft::raft_server::{Raft, RaftServer};
@@ -60,14 +62,22 @@ impl Cluster for CatalogNode {
         self.register_worker(request.into_inner()).await.map(Response::new)
     }
 
-    async fn groups(&self, _: Request<GroupsRequest>) -> Result<Response<GroupAddresses>, Status> {
+    async fn groups(&self, request: Request<GroupsRequest>) -> Result<Response<GroupAddresses>, Status> {
         let catalog = self.current();
-        // Groups are fixed from the first schema change on. A worker that missed one would forget decisions too soon.
-        if catalog.schema_version.0 == 0 && catalog.pending.is_none() {
+        // A worker that missed a group would forget decisions too soon.
+        let known = catalog.pending.as_ref().map_or(catalog.schema_version, |pending| pending.version);
+        if known.0 < request.get_ref().schema_version {
             return Err(unavailable("this coordinator may not know every worker group yet"));
         }
         let addresses = catalog.groups.iter().map(|(id, group)| (id.0, group.address.clone())).collect();
-        Ok(Response::new(GroupAddresses { addresses }))
+        let is_bystander = |&&group: &&GroupId| !catalog.is_serving(group) && !catalog.is_being_admitted(group);
+        let removed = catalog.roster.standings.iter().filter(|(_, standing)| **standing == Standing::Removed);
+        Ok(Response::new(GroupAddresses {
+            addresses,
+            bystanders: catalog.groups.keys().filter(is_bystander).map(|group| group.0).collect(),
+            removed: removed.map(|(group, _)| group.0).collect(),
+            coordinators: catalog.roster.coordinators.values().cloned().collect(),
+        }))
     }
 }
 

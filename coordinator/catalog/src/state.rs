@@ -4,10 +4,12 @@ use crate::backups::{self, BackupCommand};
 use crate::groups::{self, Arrival, GroupRejected};
 use crate::jobs::{self, JobRejected};
 use crate::restore;
+use crate::roster::{self, RosterCommand, RosterRejected};
 use howdah_common::catalog::{Catalog, Change, Colocation, PendingChange, Shard};
 use howdah_common::error::{SqlError, SqlState};
-use howdah_common::ids::{ColocationId, DatabaseId, GroupId, JobId, SchemaVersion, ShardId, TableId};
+use howdah_common::ids::{ColocationId, DatabaseId, JobId, SchemaVersion, ShardId, TableId};
 use howdah_common::layout::Layout;
+use howdah_common::roster::{Join, Standing};
 use howdah_common::seal::Seal;
 use howdah_common::statistics::TableStatistics;
 use serde::{Deserialize, Serialize};
@@ -39,6 +41,7 @@ pub enum Command {
     Restore(Box<State>),
     /// Records a starting worker.
     Register(Arrival),
+    Roster(RosterCommand),
     /// Finds the default co-location of this family, layout and size if `is_default`, or else makes one.
     Colocate {
         database: DatabaseId,
@@ -87,13 +90,14 @@ pub enum Applied {
     Job(Option<JobId>),
     Proposed(SchemaVersion),
     Settled,
+    ChangedRoster,
 }
 
 /// A rejection changes nothing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub enum Rejected {
-    #[error("worker group {0} is new, and adding workers to a cluster that has a schema is not supported yet")]
-    LateGroup(GroupId),
+    #[error(transparent)]
+    Roster(#[from] RosterRejected),
     #[error(transparent)]
     Group(#[from] GroupRejected),
     #[error(transparent)]
@@ -114,7 +118,7 @@ impl From<Rejected> for SqlError {
             Rejected::ShardCount(_) => SqlState::INVALID_PARAMETER_VALUE,
             Rejected::Job(ref rejected) => rejected.state(),
             Rejected::ShardIdsExhausted => SqlState::PROGRAM_LIMIT_EXCEEDED,
-            Rejected::LateGroup(_) | Rejected::Group(_) | Rejected::NoGroups | Rejected::Pending(_) => {
+            Rejected::Roster(_) | Rejected::Group(_) | Rejected::NoGroups | Rejected::Pending(_) => {
                 SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE
             }
         };
@@ -140,6 +144,7 @@ impl State {
             Command::Backups(command) => backups::apply(&mut self.catalog_mut().backups, command),
             Command::Restore(seed) => restore::apply(self, *seed),
             Command::Register(arrival) => self.register(arrival)?,
+            Command::Roster(command) => roster::apply(self.catalog_mut(), command).map(|()| Applied::ChangedRoster)?,
             Command::Colocate { database, key_family, layout, shard_count, is_default } => {
                 Applied::Colocated(self.colocate(database, key_family, layout, shard_count, is_default)?)
             }
@@ -161,14 +166,21 @@ impl State {
     }
 
     fn register(&mut self, arrival: Arrival) -> Outcome {
-        if !self.catalog.groups.contains_key(&arrival.group) && self.has_schema() {
-            return Err(Rejected::LateGroup(arrival.group));
+        let group = arrival.group;
+        let is_late = match self.catalog.standing(group) {
+            Some(Standing::Removed) => return Err(RosterRejected::Removed(group).into()),
+            known => known.is_none() && self.has_schema(),
+        };
+        let era = groups::register(self.catalog_mut(), arrival)?;
+        if is_late {
+            self.catalog_mut().roster.standings.insert(group, Standing::Joining(Join::default()));
         }
-        Ok(Applied::Registered { era: groups::register(self.catalog_mut(), arrival)? })
+        Ok(Applied::Registered { era })
     }
 
     fn has_schema(&self) -> bool {
-        self.catalog.schema_version.0 > 0 || self.catalog.pending.is_some() || self.last_colocation.0 > 0
+        let Catalog { roster, schema_version, pending, .. } = &*self.catalog;
+        roster.is_closed || schema_version.0 > 0 || pending.is_some() || self.last_colocation.0 > 0
     }
 
     fn colocate(
@@ -200,8 +212,8 @@ impl State {
         // Co-locations of a single shard go to the groups in turn.
         let singles = known.colocations.values().filter(|known| known.layout == Layout::Single);
         let groups =
-            self.catalog.groups.keys().cycle().skip(if layout == Layout::Single { singles.count() } else { 0 });
-        let shards = (0..shard_count).zip(groups).map(|(index, &group)| {
+            self.catalog.accepting_groups().cycle().skip(if layout == Layout::Single { singles.count() } else { 0 });
+        let shards = (0..shard_count).zip(groups).map(|(index, group)| {
             let id = ShardId(first.0 + index);
             let (min_hash, max_hash) = match layout {
                 Layout::Hash | Layout::Single => (lower_bound(index) as i32, (lower_bound(index + 1) - 1) as i32),
@@ -251,6 +263,7 @@ impl State {
             Some(pending) if pending.prepared_name == prepared_name => Ok(pending.version),
             Some(pending) => Err(Rejected::Pending(pending.clone())),
             None => {
+                changes.iter().try_for_each(|change| roster::check(&self.catalog, change))?;
                 let version = SchemaVersion(self.catalog.schema_version.0 + 1);
                 self.catalog_mut().pending = Some(PendingChange { version, prepared_name, changes });
                 Ok(version)
@@ -328,12 +341,19 @@ mod tests {
             run(&mut state, register(3, "two", "a:3")),
             Err(Rejected::Group(GroupRejected::NameTaken { .. }))
         ));
-        for schema in [vec![colocate("f", 4, true)], vec![propose("p", 1)], vec![propose("p", 1), settle(1, true)]] {
+    }
+
+    #[test]
+    fn a_group_that_comes_after_the_schema_has_to_join() {
+        let close = Command::Roster(RosterCommand::Close);
+        for schema in [vec![close], vec![colocate("f", 4, true)], vec![propose("p", 1), settle(1, true)]] {
             let mut state = two_groups();
             schema.into_iter().for_each(|command| assert!(run(&mut state, command).is_ok()));
-            let before = state.clone();
-            assert_eq!(run(&mut state, register(3, "three", "a:3")), Err(Rejected::LateGroup(GroupId(3))));
-            assert_eq!(state, before);
+            run(&mut state, register(3, "three", "a:3")).unwrap();
+            run(&mut state, colocate("g", 6, true)).unwrap();
+            assert_eq!(Vec::from_iter(state.catalog.serving_groups()), [GroupId(1), GroupId(2)]);
+            let database = state.catalog.database(DATABASE);
+            assert!(database.colocations.values().flat_map(|it| &it.shards).all(|shard| shard.group != GroupId(3)));
         }
     }
 

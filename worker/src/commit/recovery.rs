@@ -100,7 +100,7 @@ async fn sweep(worker: &Worker, database: &str) -> anyhow::Result<bool> {
     let query = "SELECT pg_current_snapshot()::text";
     let horizon: String = worker.admin.connect(database).await?.query_one(query, &[]).await?.get(0);
     let mut in_doubt = Vec::new();
-    for (group, mut peer) in worker.cluster.workers().await? {
+    for (group, mut peer) in worker.cluster.participants(worker.schema_version()).await? {
         let listed = peer.list_prepared(Empty {}).await?.into_inner();
         ensure!(listed.group == group.0, "group {} answers at the address of group {group}", listed.group);
         in_doubt.extend(listed.names.iter().filter_map(|name| Some(name.parse::<PreparedName>().ok()?.digest)));

@@ -16,7 +16,7 @@ pub const FIRST_DATABASE: &str = "postgres";
 /// How many connections may be in use at once, and how many may be kept idle.
 pub const CONNECTIONS: usize = 12;
 /// Overrides whatever users have set for the role or the database.
-const OPTIONS: &str = "-c search_path=pg_catalog -c role=none -c statement_timeout=0 -c lock_timeout=0 \
+pub const OPTIONS: &str = "-c search_path=pg_catalog -c role=none -c statement_timeout=0 -c lock_timeout=0 \
     -c idle_session_timeout=0 -c synchronous_commit=on -c default_transaction_read_only=off \
     -c default_transaction_isolation=read\\ committed";
 

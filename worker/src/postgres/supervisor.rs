@@ -121,6 +121,10 @@ impl Supervisor {
         &self.server.socket_directory
     }
 
+    pub fn programs(&self) -> &Programs {
+        &self.server.programs
+    }
+
     pub fn port(&self) -> u16 {
         self.server.port
     }
