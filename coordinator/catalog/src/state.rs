@@ -280,6 +280,7 @@ impl State {
 mod tests {
     use super::*;
     use howdah_common::catalog::{Distribution, Secret};
+    use howdah_common::ids::GroupId;
 
     const DATABASE: DatabaseId = DatabaseId(5);
 
