@@ -6,10 +6,11 @@ PATH="$PATH:${CARGO_HOME:-$HOME/.cargo}/bin"
 
 # The account that runs PostgreSQL for root cannot enter root's home.
 if ((EUID == 0)); then
-    POSTGRES_18=/opt/howdah-postgresql-18
+    TEST_PROGRAMS=/opt
 else
-    POSTGRES_18=${XDG_CACHE_HOME:-$HOME/.cache}/howdah-postgresql-18
+    TEST_PROGRAMS=${XDG_CACHE_HOME:-$HOME/.cache}
 fi
+POSTGRES_18=$TEST_PROGRAMS/howdah-postgresql-18
 
 has() {
     command -v "$1" >/dev/null
@@ -62,14 +63,25 @@ install_dependencies() {
     install_packages "${missing[@]}"
 }
 
+# Takes what they are for, a folder and the packages.
+install_from_conda_forge() {
+    if ! has micromamba; then
+        echo "error: the tests need micromamba, to install $1" >&2
+        return 1
+    fi
+    micromamba create --quiet --yes --prefix "$2" --channel conda-forge "${@:3}"
+}
+
+# The S3-compatible server for the tests of backups.
+install_minio() {
+    any_exists "$TEST_PROGRAMS/howdah-minio/bin/minio" && return
+    install_from_conda_forge MinIO "$TEST_PROGRAMS/howdah-minio" minio-server
+}
+
 # Debian has one major version in each release, so this one comes from conda-forge.
 install_postgres_18() {
     any_exists "$POSTGRES_18/conda-meta/postgis-*" && return
-    if ! has micromamba; then
-        echo "error: the tests need micromamba, to install PostgreSQL 18" >&2
-        return 1
-    fi
-    micromamba create --quiet --yes --prefix "$POSTGRES_18" --channel conda-forge 'postgresql=18' postgis
+    install_from_conda_forge 'PostgreSQL 18' "$POSTGRES_18" 'postgresql=18' postgis
 }
 
 install_test_dependencies() {

@@ -1,7 +1,8 @@
 //! Reads all that restore points need, to find what is missing or altered.
 
-use crate::{Archive, Choice, Damage, Inventory, Mark, PointId, TRANSFERS};
+use crate::{Archive, Choice, Damage, Inventory, Mark, Point, PointId, TRANSFERS};
 use futures::{StreamExt, TryStreamExt, stream};
+use howdah_common::ids::GroupId;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 pub struct Report {
@@ -47,8 +48,26 @@ pub async fn verify(archive: &Archive, choice: Option<&Choice>) -> anyhow::Resul
     Ok(Report { objects: findings.len() + points.len(), points, damage })
 }
 
+/// What the newest point lacks, as far as a listing shows it.
+pub async fn find_loss(archive: &Archive) -> anyhow::Result<Option<Damage>> {
+    let Some(newest) = archive.points().await?.pop() else { return Ok(None) };
+    let survey = async { survey(archive, &archive.point(&newest).await?).await };
+    Ok(Damage::sift(survey.await)?.err())
+}
+
+/// The inventory of each of a point's groups. It fails with [`Damage`] if a listing shows any.
+pub async fn survey(archive: &Archive, point: &Point) -> anyhow::Result<BTreeMap<GroupId, Inventory>> {
+    let mut inventories = BTreeMap::new();
+    for (&group, mark) in &point.groups {
+        let inventory = Inventory::load(archive, group).await?;
+        needs(&inventory, mark).into_iter().try_for_each(|paths| paths.map(drop))?;
+        inventories.insert(group, inventory);
+    }
+    Ok(inventories)
+}
+
 /// The paths of its base's parts, and those of its WAL.
-pub fn needs(inventory: &Inventory, mark: &Mark) -> [Result<Vec<String>, Damage>; 2] {
+fn needs(inventory: &Inventory, mark: &Mark) -> [Result<Vec<String>, Damage>; 2] {
     let wal = inventory.wal(mark.base, mark.run, mark.end);
     [inventory.parts(mark.base), wal.map(|pieces| pieces.into_iter().map(|piece| piece.path).collect())]
 }

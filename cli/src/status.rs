@@ -21,11 +21,13 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let admin = arguments.cluster.connect().await?;
+    let url = arguments.cluster.url()?;
+    let admin = howdah_client::Admin::connect(&url).await?;
     let status = tokio::time::timeout(ANSWER_TIMEOUT, admin.status()).await;
     let status = status.ok().context("the coordinator did not answer in time")??;
     let report = if arguments.json { format!("{:#}", as_json(&status)) } else { as_tables(&status) };
     writeln!(std::io::stdout(), "{report}")?;
+    crate::backup::warn_of_problems(&url).await;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -15,6 +15,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 use store::BucketOptions;
 
+const WARNING_PATIENCE: Duration = Duration::from_secs(4);
+
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Arguments {
@@ -150,6 +152,15 @@ async fn act(arguments: Arguments) -> anyhow::Result<bool> {
     };
     writeln!(std::io::stdout(), "{text}")?;
     Ok(is_well)
+}
+
+/// For `howdah status`, whose own report must not wait for a cluster in trouble.
+pub async fn warn_of_problems(url: &str) {
+    let status = async { Backups::connect(url).await?.status().await };
+    if let Ok(Ok(BackupStatus { policy: Some(_), problems, .. })) = tokio::time::timeout(WARNING_PATIENCE, status).await
+    {
+        problems.iter().for_each(|problem| eprintln!("warning: backups: {problem}"));
+    }
 }
 
 async fn connect(cluster: Cluster) -> anyhow::Result<Backups> {

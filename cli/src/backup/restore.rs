@@ -13,6 +13,7 @@ use howdah_common::files;
 use howdah_common::ids::GroupId;
 use howdah_worker::backup::restore::{self, Identity};
 use howdah_worker::postgres::supervisor::{PostgresConfig, Programs, Setting, data_directory, end_postgres};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -96,14 +97,9 @@ async fn restore(arguments: Arguments) -> anyhow::Result<()> {
     };
 
     // Each node looks for gaps in all groups, so that no node is restored to a point that another cannot reach.
-    let mut inventories = Vec::new();
-    for (&group, mark) in &point.groups {
-        let inventory = Inventory::load(&archive, group).await?;
-        verify::needs(&inventory, mark).into_iter().try_for_each(|paths| paths.map(drop))?;
-        if let Some((_, path)) = plan.workers.iter().find(|(wanted, _)| *wanted == group) {
-            Programs::find(pg_bin.as_deref(), Some(mark.postgres_version))?;
-            inventories.push((inventory, path));
-        }
+    let inventories = verify::survey(&archive, &point).await?;
+    for (group, _) in &plan.workers {
+        Programs::find(pg_bin.as_deref(), Some(point.groups[group].postgres_version))?;
     }
     let target = Target::claim(&dir)?;
     let staging = target.staging();
@@ -125,14 +121,14 @@ async fn build(
     archive: &Archive,
     point: &Point,
     plan: &Plan,
-    workers: &[(Inventory, &PathBuf)],
+    inventories: &BTreeMap<GroupId, Inventory>,
     staging: &Path,
     config: &PostgresConfig,
 ) -> anyhow::Result<()> {
     let catalog = Export::restored(&point.catalog, &point.marker)?;
     // No PostgreSQL runs until every object has passed.
-    for (inventory, path) in workers {
-        restore::fetch(archive, inventory, &point.groups[&inventory.group], &staging.join(path)).await?;
+    for (group, path) in &plan.workers {
+        restore::fetch(archive, &inventories[group], &point.groups[group], &staging.join(path)).await?;
     }
     let groups: Vec<_> = point.groups.keys().copied().collect();
     let password =

@@ -10,6 +10,7 @@ use howdah_common::catalog::{Catalog, Secret};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::files;
 use howdah_common::group::Group;
+use howdah_common::roster::Standing;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::path::{Path, PathBuf};
@@ -35,6 +36,12 @@ impl Export {
         self.state.recent.clear();
         let catalog = Arc::make_mut(&mut self.state.catalog);
         catalog.backups = Default::default();
+        (catalog.roster.coordinators, catalog.roster.former_coordinators) = Default::default();
+        // A restore point does not cover those that are joining or leaving.
+        for group in Vec::from_iter(catalog.groups.keys().copied().filter(|&group| !catalog.is_serving(group))) {
+            catalog.groups.remove(&group);
+            catalog.roster.standings.insert(group, Standing::Removed);
+        }
         for group in catalog.groups.values_mut() {
             *group = Group { platform: std::mem::take(&mut group.platform), ..Group::default() };
         }

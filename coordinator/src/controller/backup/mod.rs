@@ -8,7 +8,7 @@ pub mod requests;
 use crate::Coordinator;
 use futures::future::join_all;
 use howdah_backup::messages::{self, Direction, Report};
-use howdah_backup::{Archive, Kind, retention};
+use howdah_backup::{Archive, Kind, retention, verify};
 use howdah_catalog::BackupCommand;
 use howdah_common::backups::{Moment, Policy};
 use howdah_common::catalog::Catalog;
@@ -32,12 +32,16 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 type Problems = Mutex<BTreeMap<&'static str, String>>;
 
 pub async fn drive(coordinator: Arc<Coordinator>) {
-    let (problems, pruned) = (Problems::default(), Mutex::default());
+    let (problems, tended) = (Problems::default(), Mutex::default());
     // A point or a deletion may wait long for the store, and a worker that has restarted needs its orders meanwhile.
     tokio::join!(
         repeat(&coordinator, &problems, "direct the workers", TICK, |catalog| direct(&coordinator, catalog)),
         repeat(&coordinator, &problems, "take a restore point", TICK, |catalog| advance(&coordinator, catalog)),
-        repeat(&coordinator, &problems, "delete old backups", RETENTION_TICK, |catalog| prune(catalog, &pruned)),
+        repeat(&coordinator, &problems, "tend the archive", RETENTION_TICK, |catalog| tend(
+            &coordinator,
+            catalog,
+            &tended
+        )),
     );
 }
 
@@ -124,8 +128,14 @@ async fn advance(coordinator: &Coordinator, catalog: Arc<Catalog>) -> anyhow::Re
     Ok(())
 }
 
+/// Deletes what has expired, and begins a backup if the newest point has lost something, as all later ones would have.
+///
 /// `last` has the time of this coordinator's last success, and what it went by.
-async fn prune(catalog: Arc<Catalog>, last: &Mutex<Option<(Moment, Moment, Duration)>>) -> anyhow::Result<()> {
+async fn tend(
+    coordinator: &Coordinator,
+    catalog: Arc<Catalog>,
+    last: &Mutex<Option<(Moment, Moment, Duration)>>,
+) -> anyhow::Result<()> {
     let backups = &catalog.backups;
     let (Some(Policy { store, retention, .. }), Some(finished)) = (&backups.policy, backups.finished) else {
         return Ok(());
@@ -138,6 +148,10 @@ async fn prune(catalog: Arc<Catalog>, last: &Mutex<Option<(Moment, Moment, Durat
     let objects = retention::prune(&archive, *retention, &catalog.groups.keys().copied().collect()).await?;
     if objects > 0 {
         tracing::info!(objects, "deleted old backups");
+    }
+    if let Some(damage) = verify::find_loss(&archive).await? {
+        tracing::error!("taking a new backup, because the archive is damaged: {damage}");
+        coordinator.catalog.change_backups(BackupCommand::Begin { now: Moment::now() }).await?;
     }
     *last.lock() = Some((Moment::now(), finished, *retention));
     Ok(())

@@ -1,10 +1,10 @@
 //! Takes a restore point: a cut of every group, as `worker/src/backup/mark.rs` explains, and the catalog that goes with it.
 //!
-//! The home group writes its marker last, for two reasons:
-//! - A sequence's value that another group has stored before its marker is then logged before home's.
-//! - Home decides schema changes. So until then none above the stamp can commit, while all below it have been proposed,
-//!   and the catalog is read in between. A change that it shows as pending is settled from home's decision row, as
-//!   after any crash.
+//! The catalog is read after the stamp is known and before any marker is written. By then every schema change at or below
+//! the stamp has been proposed, and none above it can have committed. One that shows as pending is settled from home's
+//! decision row. In all else the catalog can only lag behind the workers, as it does after any crash.
+//!
+//! The home group writes its marker last, so it has logged each sequence value that another group has stored.
 
 use super::cause;
 use crate::Coordinator;
@@ -34,7 +34,7 @@ const PROBLEM_POLL: Duration = Duration::from_secs(2);
 
 /// The groups that a restore point covers. The home group comes first.
 pub fn groups(catalog: &Catalog) -> Vec<GroupId> {
-    catalog.groups.keys().copied().collect()
+    catalog.serving_groups().collect()
 }
 
 pub async fn take(coordinator: &Coordinator, kind: Kind) -> anyhow::Result<PointId> {
@@ -121,14 +121,16 @@ async fn cut(coordinator: &Coordinator, planned: &Catalog, parts: &mut [Part]) -
     parts.iter().for_each(|part| part.tell(Step::Stamp(stamp)));
 
     let (home, others) = parts.split_first_mut().context("the cluster has no worker")?;
-    let export = async { Ok(coordinator.catalog.export().await?) };
-    let (databases, export) = tokio::try_join!(try_join_all(others.iter_mut().map(Part::mark)), export)?;
+    let export = coordinator.catalog.export().await?;
+    let databases = try_join_all(others.iter_mut().map(Part::mark)).await?;
     let at_home = home.mark().await?;
 
     let primaries = |catalog: &Catalog| {
         Vec::from_iter(groups(catalog).into_iter().map(|it| (it, catalog.groups[&it].address.clone())))
     };
     ensure!(primaries(export.catalog()) == primaries(planned), "the groups or their primaries are changing");
+    let is_admitting = export.catalog().groups.keys().any(|&group| export.catalog().is_being_admitted(group));
+    ensure!(!is_admitting, "a group is being added");
     Ok((export, databases.iter().all(|names| *names == at_home)))
 }
 

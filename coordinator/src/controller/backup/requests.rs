@@ -18,6 +18,7 @@ const LEAST_BACKLOG_LIMIT: u64 = 64 << 20;
 const LONGEST_NAME: usize = 63;
 /// How late an automatic point may be before that is a problem.
 const POINT_GRACE: Duration = Duration::from_secs(60);
+const QUORUM_PATIENCE: Duration = Duration::from_secs(1);
 const STORE_PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn configure(coordinator: &Coordinator, asked: proto::Policy) -> SqlResult<()> {
@@ -78,8 +79,9 @@ pub async fn archive(coordinator: &Coordinator) -> SqlResult<Archive> {
 
 pub async fn status(coordinator: &Coordinator) -> BackupStatus {
     let mut status = BackupStatus::default();
-    let catalog = coordinator.catalog.refresh().await.unwrap_or_else(|error| {
-        status.problems.push(error.to_string());
+    let catalog = tokio::time::timeout(QUORUM_PATIENCE, coordinator.catalog.refresh()).await;
+    let catalog = catalog.ok().and_then(Result::ok).unwrap_or_else(|| {
+        status.problems.push("no quorum of coordinators answers".into());
         coordinator.catalog.current()
     });
     let backups @ Backups { policy: Some(policy), .. } = &catalog.backups else { return status };
