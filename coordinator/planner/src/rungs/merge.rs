@@ -63,8 +63,12 @@ pub fn plan<'a>(planner: &Planner<'_, 'a>, node: &'a MergeStmt) -> Result<Step, 
 
 /// Its syntax needs PostgreSQL 17, which is also the first to allow that.
 pub fn may_stand_in_with(node: &MergeStmt, write: &Write) -> bool {
-    let by_source = |clause: &MergeWhenClause| clause.match_kind() == MergeMatchKind::MergeWhenNotMatchedBySource;
-    !write.returning.is_empty() || merge_clauses(node).any(by_source)
+    !write.returning.is_empty() || acts_on_unmatched_target(node)
+}
+
+/// Whether it has `WHEN NOT MATCHED BY SOURCE`.
+pub fn acts_on_unmatched_target(node: &MergeStmt) -> bool {
+    merge_clauses(node).any(|clause| clause.match_kind() == MergeMatchKind::MergeWhenNotMatchedBySource)
 }
 
 /// The statement's own tokens from `start` on, without those in parentheses or in a `CASE`.

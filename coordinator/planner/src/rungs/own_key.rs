@@ -8,7 +8,6 @@ use crate::plan::{Part, Sql, Step};
 use crate::syntax::clauses::WriteClauses;
 use crate::syntax::splice::Edits;
 use crate::{PlanError, identifier};
-use pg_query::NodeEnum;
 
 /// `joined` is the plan of the statement as it is written. Drivers often bind one value to two parameters.
 pub fn without_join(planner: &Planner, target: Sharded, joined: Step) -> Result<Step, PlanError> {
@@ -49,8 +48,7 @@ fn plain_form(planner: &Planner, target: Sharded) -> Option<(String, Vec<(usize,
     let key = format!("{}.{}", identifier(query.items[own].alias), identifier(&target.key_column().name));
     edits.replace(query.statement.expression(join)?, format!("{key} IS NOT NULL"));
     edits.replace(clauses.from..clauses.filter, " ");
-    let keywords = if matches!(query.levels[TOP].node, Some(NodeEnum::DeleteStmt(_))) { 2 } else { 1 };
-    Some((edits.render(clauses.target.start - keywords..clauses.end).to_string(), pairs))
+    Some((edits.render(clauses.verb..clauses.end).to_string(), pairs))
 }
 
 /// The statement's one other item, if it only selects columns of the target's table, and that table inside it.

@@ -4,19 +4,20 @@
 //! is adapted: its other tables are read there, and it keeps to the rows that met its conditions there.
 
 use super::insert::tail_levels;
+use super::merge::{acts_on_unmatched_target, outside_cases};
 use super::{Planner, access, deferring_refusal, inputs, probes, row_ids};
-use crate::analysis::{ItemId, LevelId, Placement, Query, TOP, Table, merge_clauses};
+use crate::analysis::{ItemId, LevelId, Placement, Query, TOP, Table};
 use crate::expand::insert::Insert;
 use crate::facts::RelationKind;
 use crate::plan::{Access, Part, Retained, Sql, Step};
 use crate::rewrite::relations;
-use crate::syntax::clauses::{Clauses, WriteClauses};
+use crate::syntax::clauses::{Clauses, WriteClauses, add_condition};
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tokens::Span;
 use crate::syntax::tree::child;
 use crate::{PlanError, hiding, identifier, refuse};
 use pg_query::NodeEnum;
-use pg_query::protobuf::{MergeMatchKind, Token};
+use pg_query::protobuf::Token;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// `step` is the statement's plan for a snapshot that lasts.
@@ -82,8 +83,8 @@ pub fn with_where(planner: &Planner) -> Option<String> {
     let matching =
         Matching::of(query, TOP).filter(|_| planner.is_retained && query.levels[TOP].has_locking_clause())?;
     let mut edits = Edits::new(query.statement);
-    matching.add_condition("true".into(), &mut edits);
-    matching.condition.is_empty().then(|| edits.render_all().to_string())
+    add_condition(matching.clause.clone(), "true", &mut edits);
+    matching.clause.is_empty().then(|| edits.render_all().to_string())
 }
 
 /// Whether a table is better sent as an input, which can have an index, than read from the retained snapshot in place.
@@ -118,9 +119,9 @@ pub fn adapt(
         read_as_retained(planner, item, table, edits)?;
     }
     for (level, guards) in guards {
-        Matching::of(query, level)
-            .into_iter()
-            .for_each(|it| it.add_condition(Sql::join(guards.clone(), " AND "), edits));
+        if let Some(matching) = Matching::of(query, level) {
+            add_condition(matching.clause, Sql::join(guards, " AND "), edits);
+        }
     }
     Ok(())
 }
@@ -176,7 +177,7 @@ fn guard(planner: &Planner, item: ItemId, table: Table, edits: &Edits, has_with:
     } else {
         let with = if has_with { edits.render_clauses(matching.with.clone()) } else { Sql::default() };
         let from = Sql::join(matching.from.iter().map(|span| edits.render_clauses(span.clone())), ", ");
-        let condition = Some(edits.render_clauses(matching.condition.clone())).filter(|it| !it.0.is_empty());
+        let condition = Some(edits.render_clauses(after_keyword(&matching.clause))).filter(|it| !it.0.is_empty());
         let list = format!(" SELECT {row}.tableoid, {row}.ctid, {row}.xmin, {row}.xmax FROM ");
         sql![with, list, from, inputs::where_clause(condition.into_iter().collect())]
     };
@@ -192,59 +193,44 @@ fn guard(planner: &Planner, item: ItemId, table: Table, edits: &Edits, has_with:
 struct Matching<'a> {
     with: Span,
     from: Vec<Span>,
-    /// Empty, where `WHERE` would stand, if there is none.
-    condition: Span,
+    /// `WHERE` or `ON` and its condition. Empty, where `WHERE` would stand, if there is none.
+    clause: Span,
     node: Option<&'a NodeEnum>,
+}
+
+fn after_keyword(clause: &Span) -> Span {
+    (clause.start + 1).min(clause.end)..clause.end
 }
 
 impl<'a> Matching<'a> {
     fn of(query: &Query<'a>, level: LevelId) -> Option<Self> {
         let (own, statement, tokens) = (&query.levels[level], query.statement, &query.statement.tokens);
-        let after_keyword = |clause: Span| (clause.start + 1).min(clause.end)..clause.end;
         let Some(write) = &own.write else {
-            let span = if level == TOP { statement.span() } else { statement.subquery(own.node?)? };
+            let span = query.span_of_level(level)?;
             let Clauses { select, from, filter, group, .. } = Clauses::within(statement, span.clone())?;
             let (from, node) = (Vec::from_iter(Some(from + 1..filter)), child(&own.select?.where_clause));
-            return Some(Matching { with: span.start..select, from, condition: after_keyword(filter..group), node });
+            return Some(Matching { with: span.start..select, from, clause: filter..group, node });
         };
         let clauses = WriteClauses::of(query, query.table(write.target)?);
-        let (target, joined) = (clauses.target, after_keyword(clauses.from..clauses.filter));
-        let filter = after_keyword(clauses.filter..clauses.returning);
-        let (keywords, joined, condition, node) = match own.node? {
-            NodeEnum::UpdateStmt(update) => (1, joined, filter, child(&update.where_clause)),
-            NodeEnum::DeleteStmt(delete) => (2, joined, filter, child(&delete.where_clause)),
-            NodeEnum::MergeStmt(merge) => {
-                if merge_clauses(merge).any(|it| it.match_kind() == MergeMatchKind::MergeWhenNotMatchedBySource) {
-                    return None;
-                }
-                let when = *super::merge::outside_cases(tokens, target.end)
-                    .iter()
-                    .find(|&&it| tokens.kind(it) == Token::When)?;
+        let (target, joined) = (clauses.target, after_keyword(&(clauses.from..clauses.filter)));
+        let filter = clauses.filter..clauses.returning;
+        let (joined, clause, node) = match own.node? {
+            NodeEnum::UpdateStmt(update) => (joined, filter, child(&update.where_clause)),
+            NodeEnum::DeleteStmt(delete) => (joined, filter, child(&delete.where_clause)),
+            NodeEnum::MergeStmt(merge) if !acts_on_unmatched_target(merge) => {
+                let when = *outside_cases(tokens, target.end).iter().find(|&&it| tokens.kind(it) == Token::When)?;
                 let on = tokens.outermost(target.end..when).filter(|&it| tokens.kind(it) == Token::On).last()?;
-                (2, target.end + 1..on, on + 1..when, child(&merge.join_condition))
+                (target.end + 1..on, on..when, child(&merge.join_condition))
             }
             _ => return None,
         };
-        let with = 0..target.start - keywords;
-        Some(Matching {
-            with,
-            from: [target, joined].into_iter().filter(|it| !it.is_empty()).collect(),
-            condition,
-            node,
-        })
+        let from = [target, joined].into_iter().filter(|it| !it.is_empty()).collect();
+        Some(Matching { with: 0..clauses.verb, from, clause, node })
     }
 
     fn is_volatile(&self, query: &Query, level: LevelId) -> bool {
         query.inside(level).skip(1).any(|inner| query.levels[inner].traits.volatile)
             || query.levels[level].has_volatile_source
             || self.node.is_some_and(|node| query.traits_of(node).volatile)
-    }
-
-    fn add_condition(&self, condition: Sql, edits: &mut Edits) {
-        if self.condition.is_empty() {
-            return edits.append(&(0..self.condition.end), sql![" WHERE ", condition, " "]);
-        }
-        edits.prepend(&self.condition, "(");
-        edits.append(&self.condition, sql![") AND ", condition, " "]);
     }
 }

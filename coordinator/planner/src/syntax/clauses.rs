@@ -4,7 +4,7 @@ use crate::Statement;
 use crate::analysis::{Query, Table};
 use crate::plan::Sql;
 use crate::rewrite::relations;
-use crate::syntax::splice::Edits;
+use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tokens::{Span, Tokens};
 use pg_query::protobuf::Token;
 
@@ -49,6 +49,8 @@ impl Clauses {
 
 /// The same for an `UPDATE` or a `DELETE`.
 pub struct WriteClauses {
+    /// `UPDATE`, `DELETE` or `MERGE`, which follows any `WITH`.
+    pub verb: usize,
     /// The table, with `ONLY` and its alias.
     pub target: Span,
     /// `FROM` or `USING`.
@@ -66,7 +68,8 @@ impl WriteClauses {
         let returning = keyword(tokens, target.end..end, &[Token::Returning]).unwrap_or(end);
         let filter = keyword(tokens, target.end..returning, &[Token::Where]).unwrap_or(returning);
         let from = keyword(tokens, target.end..filter, &[Token::From, Token::Using]).unwrap_or(filter);
-        WriteClauses { target, from, filter, returning, end }
+        let verb = target.start - if tokens.kind_before(target.start) == Token::Update { 1 } else { 2 };
+        WriteClauses { verb, target, from, filter, returning, end }
     }
 
     pub fn add_condition(&self, condition: &str, edits: &mut Edits) {
@@ -80,13 +83,13 @@ impl WriteClauses {
     }
 }
 
-/// `clause` has the tokens of a `WHERE`, or is empty where one would stand.
-fn add_condition(clause: Span, condition: &str, edits: &mut Edits) {
+/// `clause` has the tokens of a `WHERE` or an `ON`, or is empty where a `WHERE` would stand.
+pub fn add_condition(clause: Span, condition: impl Into<Sql>, edits: &mut Edits) {
     if clause.is_empty() {
-        return edits.append(&(0..clause.end), format!(" WHERE {condition} "));
+        return edits.append(&(0..clause.end), sql![" WHERE ", condition, " "]);
     }
-    edits.append(&(0..clause.start + 1), " (");
-    edits.append(&clause, format!(") AND ({condition}) "));
+    edits.prepend(&(clause.start + 1..clause.end), "(");
+    edits.append(&clause, sql![") AND (", condition, ") "]);
 }
 
 /// The first of these keywords that starts a clause.
