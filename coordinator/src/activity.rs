@@ -5,9 +5,9 @@ use crate::executor::{Call, Executor};
 use howdah_common::error::SqlResult;
 use howdah_common::ids::{CoordinatorId, GroupId, TransactionId};
 use howdah_proto::sessions::Session;
-use howdah_proto::tasks::Empty;
+use howdah_proto::tasks::{Backend, Empty};
 use serde_json::json;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Sessions are known by their numbers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,26 +45,49 @@ pub async fn log_waits(coordinator: &Coordinator, waits: &[Wait]) {
     }
 }
 
-/// Precedes a statement that reads `citus_stat_activity` or `citus_lock_waits`, in its transaction.
+/// Precedes a statement that lists or signals sessions, in its transaction.
 pub async fn provide(executor: &mut Executor) -> SqlResult<()> {
     let coordinator = executor.coordinator.clone();
-    let (sessions, waits) = tokio::join!(coordinator.all_sessions(), waits(&coordinator));
+    let backends = coordinator.ask_workers(|mut worker| async move { worker.list_backends(Empty {}).await });
+    let (sessions, waits, backends) = tokio::join!(coordinator.all_sessions(), waits(&coordinator), backends);
+    let backends: Vec<_> = backends
+        .into_iter()
+        .flat_map(|(group, reply)| reply.into_iter().flat_map(|it| it.backends).map(move |backend| (group, backend)))
+        .collect();
     let describe = |session: &Session| {
         let blockers = waits.iter().filter(|wait| wait.waiter == session.number);
+        let own = backends.iter().map(|(_, backend)| backend).filter(|backend| backend.session == session.number);
         json!({
             "pid": session.number,
             "coordinator": crate::registry::coordinator_of(session.number),
             "database": session.database,
             "role": session.role,
             "application": session.application,
+            "address": session.address,
+            "port": session.port,
             "connected": session.connected,
             "transaction_start": session.transaction_start,
             "query_start": session.query_start,
+            "state_change": session.state_change,
             "state": session.state,
+            "wait": wait_event(session, own),
             "query": session.query,
             "blockers": blockers.map(|wait| json!({ "pid": wait.holder, "node": wait.group })).collect::<Vec<_>>(),
         })
     };
-    let described = json!(sessions.iter().map(describe).collect::<Vec<_>>());
-    executor.call(GroupId::HOME, Call::internal("SELECT howdah.keep_activity($1)").bind(described)).await.map(drop)
+    // One that has yet to log in has no role.
+    let described: Vec<_> = sessions.iter().filter(|session| !session.role.is_empty()).map(describe).collect();
+    let at_home = backends.iter().filter(|(group, _)| *group == GroupId::HOME);
+    let served: BTreeMap<_, _> = at_home.map(|(_, backend)| (backend.pid, backend.session)).collect();
+    let keep = Call::internal("SELECT howdah.keep_activity($1, $2, $3)").bind(json!(described)).bind(json!(served));
+    executor.call(GroupId::HOME, keep.bind(executor.leases.handle.number)).await.map(drop)
+}
+
+/// What a session waits for, as `pg_stat_activity` names it. A backend's client is its worker, so that wait is not its.
+fn wait_event<'a>(session: &Session, backends: impl Iterator<Item = &'a Backend>) -> Option<[&'a str; 2]> {
+    if session.state != "active" {
+        return Some(["Client", "ClientRead"]);
+    }
+    let events = backends.filter_map(|backend| Some([backend.wait.first()?.as_str(), backend.wait.get(1)?.as_str()]));
+    events.filter(|&[_, event]| event != "ClientRead").max_by_key(|&[kind, _]| kind == "Lock")
 }

@@ -139,6 +139,13 @@ impl Coordinator {
         }
     }
 
+    pub async fn signal(&self, request: howdah_proto::sessions::SignalRequest) {
+        match self.peers.get(&registry::coordinator_of(request.session)) {
+            Some(peer) => drop(peer.clone().signal(request).await),
+            None => self.registry.signal(request).await,
+        }
+    }
+
     /// Those of every coordinator that answers.
     pub async fn all_sessions(&self) -> Vec<Session> {
         let ask = |mut peer: SessionsClient<Channel>| async move { peer.list(ListRequest {}).await };

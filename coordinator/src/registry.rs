@@ -1,12 +1,14 @@
 //! The sessions of this coordinator, as other tasks reach them.
 
 use crate::coordinator::now;
+use futures::future::{AbortHandle, AbortRegistration};
 use howdah_common::ids::{CoordinatorId, DatabaseId, TransactionId};
 use howdah_proto::sessions::sessions_server::{Sessions, SessionsServer};
-use howdah_proto::sessions::{CancelRequest, Cancelled, ListRequest, Session, SessionList};
+use howdah_proto::sessions::{CancelRequest, Cancelled, ListRequest, Session, SessionList, SignalRequest};
 use howdah_proto::tasks::Event;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tonic::{Request, Response, Status};
@@ -36,6 +38,7 @@ pub struct Handle {
     pub activity: Mutex<Activity>,
     /// Bounded by each lease's credit.
     inbox: UnboundedSender<Inbound>,
+    terminator: Mutex<Option<AbortHandle>>,
 }
 
 /// Times are in microseconds since 1970.
@@ -47,6 +50,8 @@ pub struct Activity {
     pub transaction: TransactionId,
     pub state: State,
     pub statement_start: Option<u64>,
+    pub address: Option<SocketAddr>,
+    idle_since: Option<u64>,
     connected: u64,
     query: String,
 }
@@ -63,6 +68,10 @@ pub enum State {
 impl Activity {
     pub fn is_busy_since(&self, time: u64) -> bool {
         self.state == State::Active && self.statement_start < Some(time)
+    }
+
+    pub fn become_idle(&mut self, state: State) {
+        (self.state, self.idle_since) = (state, Some(now()));
     }
 
     pub fn set_query(&mut self, text: &str) {
@@ -85,6 +94,9 @@ impl Activity {
             transaction_start: (self.state != State::Idle).then_some(self.transaction.started),
             query_start: self.statement_start,
             state: state.into(),
+            state_change: if self.state == State::Active { self.statement_start } else { self.idle_since },
+            address: self.address.map(|address| address.ip().to_canonical().to_string()),
+            port: self.address.map(|address| address.port().into()),
             query: self.query.clone(),
         }
     }
@@ -105,6 +117,13 @@ pub fn coordinator_of(session: u32) -> CoordinatorId {
 }
 
 impl Handle {
+    /// A session that is terminated stops wherever it waits, as if its coordinator had died.
+    pub fn allow_termination(&self) -> AbortRegistration {
+        let (terminator, registration) = AbortHandle::new_pair();
+        *self.terminator.lock() = Some(terminator);
+        registration
+    }
+
     pub fn send(&self, inbound: Inbound) {
         self.inbox.send(inbound).ok();
     }
@@ -126,7 +145,7 @@ impl Registry {
         };
         let (inbox, receiver) = unbounded_channel();
         let activity = Mutex::new(Activity { connected: now(), ..Activity::default() });
-        let handle = Arc::new(Handle { number, secret: rand::random(), activity, inbox });
+        let handle = Arc::new(Handle { number, secret: rand::random(), activity, inbox, terminator: Mutex::default() });
         table.sessions.insert(number, handle.clone());
         (handle, receiver)
     }
@@ -149,6 +168,20 @@ impl Registry {
         }
     }
 
+    /// Returns once a terminated session has ended.
+    pub async fn signal(&self, SignalRequest { session, role, terminates }: SignalRequest) {
+        let found = self.table.lock().sessions.get(&session).cloned();
+        let Some(handle) = found.filter(|handle| handle.activity.lock().role == role) else { return };
+        let terminator = handle.terminator.lock().clone();
+        match terminator.filter(|_| terminates) {
+            Some(terminator) => {
+                terminator.abort();
+                handle.inbox.closed().await;
+            }
+            None => handle.send(Inbound::Interrupt(Interrupt::Cancel)),
+        }
+    }
+
     pub fn cancel(&self, session: u32, secret: i32) {
         if let Some(handle) = self.table.lock().sessions.get(&session).filter(|handle| handle.secret == secret) {
             handle.send(Inbound::Interrupt(Interrupt::Cancel));
@@ -164,6 +197,11 @@ pub fn service(registry: Arc<Registry>) -> SessionsServer<Registry> {
 impl Sessions for Registry {
     async fn cancel(&self, request: Request<CancelRequest>) -> Result<Response<Cancelled>, Status> {
         Registry::cancel(self, request.get_ref().session, request.get_ref().secret);
+        Ok(Response::new(Cancelled {}))
+    }
+
+    async fn signal(&self, request: Request<SignalRequest>) -> Result<Response<Cancelled>, Status> {
+        Registry::signal(self, request.into_inner()).await;
         Ok(Response::new(Cancelled {}))
     }
 

@@ -29,6 +29,8 @@ pub struct Client {
     pub is_broken: bool,
     /// Rows are dropped, as `MOVE` does.
     pub is_muted: bool,
+    /// The output from this position on may yet be retracted, so it waits although the buffer is full.
+    pub held_from: Option<usize>,
 }
 
 pub struct Message {
@@ -71,6 +73,7 @@ impl Client {
             is_flushed: true,
             is_broken: false,
             is_muted: false,
+            held_from: None,
         }
     }
 
@@ -120,7 +123,7 @@ impl Client {
     }
 
     pub async fn flush_if_full(&mut self) -> SqlResult<()> {
-        if self.unsent.len() < WRITE_SIZE { Ok(()) } else { self.flush().await }
+        if self.unsent.len() < WRITE_SIZE || self.held_from.is_some() { Ok(()) } else { self.flush().await }
     }
 
     /// Passes on whole messages, and waits while the client is behind.

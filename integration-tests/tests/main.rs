@@ -22,6 +22,7 @@ mod locks;
 mod logic;
 mod login;
 mod merge;
+mod one_server;
 mod plans;
 mod refusals;
 mod retention;

@@ -199,8 +199,9 @@ async fn a_result_larger_than_any_buffer_waits_for_its_client() {
 async fn a_session_that_has_lost_its_advisory_lock_ends() {
     let cluster = howdah_integration_tests::Cluster::start().await;
     let (mut holder, mut bystander) = (cluster.connect().await, cluster.connect().await);
-    let backend = holder.value("SELECT pg_backend_pid() FROM pg_advisory_lock(1)").await;
-    bystander.execute(&format!("SELECT pg_terminate_backend({backend}, 60000)")).await;
+    holder.execute("SELECT pg_advisory_lock(1)").await;
+    let mut behind = cluster.await_postgres("worker-1").await;
+    behind.execute("SELECT pg_terminate_backend(pid, 60000) FROM pg_locks WHERE locktype = 'advisory'").await;
     let ending = holder.try_execute("SELECT 1").await.unwrap_err();
     assert!(format!("{ending:#}").contains("its state in the home group was lost"), "{ending:#}");
     assert_eq!(bystander.value("SELECT pg_try_advisory_lock(1)").await, "t");

@@ -1,5 +1,6 @@
 //! The worker's gRPC service.
 
+use crate::postgres::backends;
 use crate::{Worker, commit, tasks};
 use futures::StreamExt;
 use futures::stream::Map;
@@ -81,6 +82,12 @@ impl worker_server::Worker for Service {
             Some(Wait { waiter: waiter.session, transaction: waiter.transaction, holder: holder.session })
         };
         Ok(Response::new(Waits { waits: self.query(query, &[]).await?.iter().filter_map(wait).collect() }))
+    }
+
+    async fn list_backends(&self, _: Request<Empty>) -> Result<Response<proto::Backends>, Status> {
+        let rows = self.query(backends::BUSY, &[]).await?;
+        let backends = rows.iter().filter_map(|row| backends::describe(&self.0.pool, row)).collect();
+        Ok(Response::new(proto::Backends { backends }))
     }
 
     async fn disconnect(&self, request: Request<Name>) -> Result<Response<Empty>, Status> {

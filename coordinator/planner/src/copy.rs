@@ -89,10 +89,12 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
     let (colocation, key) = match context.database.tables.get(&table.id) {
         Some(Distribution::Reference) if copy.is_from => {
             let reads_clock = table.write_code.reads_clock;
-            let code = CodeEffects { reads_clock, needs_home_clock: reads_clock, ..CodeEffects::default() };
+            let reads_session = table.write_code.reads_session();
+            let code =
+                CodeEffects { reads_clock, needs_home_clock: reads_clock, reads_session, ..CodeEffects::default() };
             return Ok(CopyPlan::Reference { table: table.id, code });
         }
-        None if !copy.is_from && table.kind == RelationKind::Table && crate::hiding::filter(table).is_some() => {
+        None if !copy.is_from && table.kind == RelationKind::Table && table.disguise.is_some() => {
             return copy_out(table, copy);
         }
         Some(Distribution::Reference) | None => return Ok(CopyPlan::Home),
@@ -148,6 +150,8 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
             reads_clock,
             needs_home_clock: reads_clock,
             notifies: table.write_code.notifies,
+            reads_session: table.write_code.reads_session() || table.write_code.changes_roles.is_some(),
+            checks_roles: table.write_code.changes_roles.is_some(),
             ..CodeEffects::default()
         },
         has_global_index: table.write_code.changes_indexes

@@ -113,6 +113,8 @@ pub(crate) struct Relation {
     /// What writing it runs besides: triggers, checks, defaults and index expressions, and those of its cascades.
     pub write_code: Code,
     pub view: Option<View>,
+    /// Present if it is a catalog that would show more or less than one server's.
+    pub disguise: Option<crate::hiding::Disguise>,
     /// Present if it has a global index, or a write to it can cascade to a table that has.
     pub indexing: Option<Indexing>,
 }
@@ -184,6 +186,17 @@ pub(crate) struct Code {
     pub takes_advisory_locks: bool,
     /// It is a declared function that writes a table with a global index.
     pub changes_indexes: bool,
+    pub needs: Option<Needs>,
+}
+
+/// What code asks about the cluster, which the coordinator must tell the groups first.
+#[derive(Debug, Deserialize)]
+pub struct Needs {
+    /// The session's process id, or the statement's time.
+    pub session: bool,
+    /// The list of all sessions.
+    pub activity: bool,
+    pub provisions: Vec<crate::Provision>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -204,6 +217,10 @@ pub struct CodeEffects {
     pub reads_clock: bool,
     /// Some code in the database does, so that time must be the home group's.
     pub needs_home_clock: bool,
+    /// Each group must be told the session's process id and the statement's time.
+    pub reads_session: bool,
+    /// It runs dynamic SQL on shards, which must then be asked whether that changed a role.
+    pub checks_roles: bool,
     /// It may change roles at home, which the other groups must then repeat.
     pub changes_roles: Option<RoleChanges>,
     /// It may draw from sequences on shards, which must be given values.
@@ -415,6 +432,12 @@ fn keep_found<T>(known: &mut HashMap<Name, T>, answers: Vec<(Name, Option<T>)>) 
     let missing = answers.iter().find(|(_, found)| found.is_none()).map(|(name, _)| name.clone());
     known.extend(answers.into_iter().filter_map(|(name, found)| Some((name, found?))));
     missing
+}
+
+impl Code {
+    pub fn reads_session(&self) -> bool {
+        self.needs.as_ref().is_some_and(|needs| needs.session)
+    }
 }
 
 impl Function {

@@ -27,7 +27,7 @@ mod syntax;
 
 pub use consulted::{Consulted, Consulting};
 pub use copy::{CopyDefault, CopyIn, CopyKey, CopyPlan, plan_copy};
-pub use facts::{CodeEffects, FACTS_SQL, Facts};
+pub use facts::{CodeEffects, FACTS_SQL, Facts, Needs};
 pub use lift::{Lifting, Shape};
 pub use procedures::plan_call;
 pub use provisions::Provision;

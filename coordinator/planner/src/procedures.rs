@@ -11,7 +11,10 @@ pub fn plan_call(statement: &Statement, context: &Context) -> Result<Option<Plan
     }
     let query = reparse(&format!("SELECT {}", statement.slice(1..statement.span().end)))?;
     let mut plan = crate::plan(&query, context)?;
-    let needs_plan = plan.effects.administers || plan.effects.code.changes_roles.is_some() || !plan.supplied.is_empty();
+    let effects = &plan.effects;
+    let asks_about_cluster = effects.code.reads_session || effects.reads_activity || effects.reads_metadata;
+    let needs_plan =
+        effects.administers || effects.code.changes_roles.is_some() || asks_about_cluster || !plan.supplied.is_empty();
     match &mut plan.step {
         Step::IfOneShard { sql, .. } => restore_keyword(sql),
         Step::Run(Fragment { sql, access, target: Target::Home, .. }) if needs_plan => {

@@ -1,14 +1,16 @@
 //! What a statement needs to know that the home group alone cannot tell it.
 
-use crate::analysis::{Query, calls};
+use crate::analysis::{ItemId, Query, Table, calls};
 use crate::facts::Relation;
+use crate::plan::Effects;
 use crate::syntax::tree::{self, nodes, strings};
 use crate::{PlanError, hiding, refuse};
 use pg_query::NodeEnum;
 use pg_query::protobuf::FuncCall;
+use serde::Deserialize;
 
 /// The coordinator gathers each before the statement runs, and hands it to the home group under its topic.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub enum Provision {
     /// The workers, and where the cluster's catalog puts each shard.
     Layout,
@@ -32,11 +34,11 @@ pub enum Provision {
 }
 
 /// Columns of a catalog that are added up over each table's shards.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Figures {
     pub catalog: String,
     /// The column that names the relation.
-    pub id: &'static str,
+    pub id: String,
     pub columns: Vec<String>,
 }
 
@@ -94,19 +96,7 @@ pub(crate) fn is_activity(relation: &Relation) -> bool {
     ["citus_stat_activity", "citus_lock_waits", "pg_cursors", "pg_prepared_statements"]
         .iter()
         .any(|name| uses(relation, name))
-}
-
-pub(crate) fn figures(relation: &Relation) -> Option<Figures> {
-    let name = (relation.schema == "pg_catalog").then_some(&*relation.name)?;
-    let (id, is_figure): (_, fn(&str) -> bool) = match name {
-        "pg_class" => ("oid", |it| ["relpages", "reltuples", "relallvisible", "relallfrozen"].contains(&it)),
-        _ if !name.starts_with("pg_stat") => return None,
-        _ if name.ends_with("_tables") => ("relid", |it| !it.ends_with("name") && !it.ends_with("relid")),
-        _ if name.ends_with("_indexes") => ("indexrelid", |it| !it.ends_with("name") && !it.ends_with("relid")),
-        _ => return None,
-    };
-    let columns = relation.columns.iter().map(|column| column.name.clone()).filter(|name| is_figure(name));
-    Some(Figures { catalog: name.into(), id, columns: columns.collect() })
+        || hiding::is_catalog(relation) && relation.name == "pg_stat_activity"
 }
 
 /// What a built-in function needs that answers for one group only. The function of its name in the schema `howdah` takes
@@ -145,12 +135,26 @@ fn of_call(call: &FuncCall, query: &Query) -> Result<Vec<Provision>, PlanError> 
 /// Adds what a statement needs to its effects, each thing once.
 pub(crate) fn noted(mut query: Query) -> Result<Query, PlanError> {
     for provision in needed(&query)? {
-        if !query.effects.provisions.contains(&provision) {
-            query.effects.provisions.push(provision);
-        }
-        query.effects.reads_metadata = true;
+        query.effects.provide(provision);
     }
+    let reads_pids = query.tables().any(|(item, table)| {
+        table.relation.disguise.as_ref().is_some_and(|it| it.lists_backends) && is_read(&query, item, table, "pid")
+    });
+    query.effects.reads_activity |= reads_pids;
     Ok(query)
+}
+
+impl Effects {
+    pub(crate) fn provide(&mut self, provision: Provision) {
+        if !self.provisions.contains(&provision) {
+            self.provisions.push(provision);
+        }
+        self.reads_metadata = true;
+    }
+}
+
+fn is_read(query: &Query, item: ItemId, table: Table, name: &str) -> bool {
+    table.relation.column(name).is_some_and(|column| query.items[item].needed[column])
 }
 
 fn needed(query: &Query) -> Result<Vec<Provision>, PlanError> {
@@ -158,10 +162,10 @@ fn needed(query: &Query) -> Result<Vec<Provision>, PlanError> {
     for (item, table) in query.tables() {
         let relation = table.relation;
         all.extend(NEEDS.iter().filter(|(name, _)| uses(relation, name)).flat_map(|(_, needs)| needs.to_vec()));
-        if hiding::is_catalog(relation) && query.has_shards() {
-            let is_read = |name: &String| relation.column(name).is_some_and(|column| query.items[item].needed[column]);
-            all.extend(figures(relation).filter(|it| it.columns.iter().any(is_read)).map(Provision::Figures));
-            all.extend(hiding::completed(relation, true).map(|_| Provision::Statistics));
+        if let Some(disguise) = relation.disguise.as_ref().filter(|_| query.has_shards()) {
+            let is_wanted = |it: &Figures| it.columns.iter().any(|name| is_read(query, item, table, name));
+            all.extend(disguise.figures.clone().filter(is_wanted).map(Provision::Figures));
+            all.extend((relation.name == "pg_stats").then_some(Provision::Statistics));
         }
     }
     for call in calls_in(query) {

@@ -9,12 +9,14 @@ use crate::transaction::Isolation;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_planner::CodeEffects;
+use howdah_proto::tasks::Residue;
 use sha2::{Digest, Sha256};
 
 /// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
 const EPOCH: u64 = 946_684_800_000_000;
 const NOW: &str = "SELECT pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.now()), 'hex')";
 const SET_CLOCK: &str = "SELECT pg_catalog.set_config('howdah.clock', $1, true)";
+const INTRODUCE: &str = "SELECT howdah.introduce($1, $2, $3)";
 
 #[derive(Default)]
 pub struct TransactionClock {
@@ -24,12 +26,19 @@ pub struct TransactionClock {
     source: Option<GroupId>,
     needs_home: bool,
     is_read_by_code: bool,
+    /// Its code may ask for the session's process id, or a statement's time.
+    introduces_session: bool,
 }
 
 impl TransactionClock {
     pub fn note(&mut self, code: &CodeEffects) {
         self.needs_home |= code.needs_home_clock;
         self.is_read_by_code |= code.reads_clock;
+        self.introduces_session |= code.reads_session;
+    }
+
+    pub fn introduce_session(&mut self) {
+        self.introduces_session = true;
     }
 }
 
@@ -107,16 +116,40 @@ impl Executor {
     }
 
     /// Tells the work's group the time, if its code may ask. Each task does, since a savepoint may have undone it.
-    pub(super) fn timed(&self, work: Work) -> Work {
-        if let TransactionClock { time: Some(time), is_read_by_code: true, source, .. } = &self.transaction.clock
-            && *source != Some(work.group)
-            && work.origin.joins()
-            && work.origin.takes_snapshot()
+    pub(super) fn timed(&self, mut work: Work) -> Work {
+        let clock = &self.transaction.clock;
+        if !(clock.is_read_by_code || clock.introduces_session) || !work.origin.joins() || !work.origin.takes_snapshot()
         {
-            let times = format!("{time} {}", since_2000(now()));
-            let signature = hex::encode(Sha256::digest(format!("clock {times} {}", self.planned.cluster_key.0)));
-            return work.preceded_by(Call::internal(SET_CLOCK).bind(format!("{times} {signature}")));
+            return work;
         }
-        work
+        if clock.introduces_session {
+            // A procedure's commits must not end it. No other session gets such a connection.
+            let is_local = work.residue < Residue::Any;
+            let began = since_2000(self.attempt.began);
+            let introduce = Call::internal(INTRODUCE).bind(self.leases.handle.number).bind(self.signed(began, began));
+            work = work.preceded_by(introduce.bind(is_local));
+        }
+        match clock.time.filter(|_| clock.is_read_by_code && clock.source != Some(work.group)) {
+            Some(time) => work.preceded_by(Call::internal(SET_CLOCK).bind(self.signed(time, since_2000(now())))),
+            None => work,
+        }
+    }
+
+    /// What `howdah.signed_times` reads.
+    fn signed(&self, time: u64, sent: u64) -> String {
+        format!("{time} {sent} {}", self.digest(&format!("clock {time} {sent}")))
+    }
+
+    /// The same as `howdah.digest`, which only the holders of the cluster's key can compute.
+    pub(super) fn digest(&self, message: &str) -> String {
+        hex::encode(Sha256::digest(format!("{message} {}", self.planned.cluster_key.0)))
+    }
+
+    /// Follows a statement whose code has run dynamic SQL on shards, in its transaction.
+    pub async fn check_roles_untouched(&mut self) -> SqlResult<()> {
+        let check = Call::new(Origin::Fragment, "SELECT howdah.check_roles_untouched()").staying_prepared();
+        let mut groups = self.groups();
+        groups.retain(|&group| self.transaction.participant(group).is_some());
+        self.call_each(groups.into_iter().map(|group| (group, check.clone())).collect()).await.map(drop)
     }
 }

@@ -62,8 +62,29 @@ pub fn present(error: Diagnostic, origin: Origin, interrupt: Option<Interrupt>) 
             "Send it with NOTIFY in a statement of its own.",
         );
     }
+    if needs_catalog_itself(&error) {
+        return SqlError::unsupported(
+            "a function or DO block cannot use the system columns, the key or the row type of a catalog",
+            "Name the catalog's own columns, and list in GROUP BY all those that are selected.",
+        );
+    }
     // The session puts the user's schema in place of a shard's.
     worded_for_client(error, origin).into()
+}
+
+/// Code reads a view in place of a catalog, as `stand_ins.sql` has it.
+fn needs_catalog_itself(error: &Diagnostic) -> bool {
+    let message = error.message();
+    let names_system_column = || {
+        let mut words = message.split(|letter: char| !letter.is_alphanumeric());
+        words.any(|word| ["xmin", "xmax", "cmin", "cmax", "ctid", "tableoid"].contains(&word))
+    };
+    let reads_view = error.get(field::INTERNAL_QUERY).is_some_and(|query| query.contains("howdah.pg_"));
+    match error.code() {
+        "42803" => reads_view,
+        "42703" => reads_view && names_system_column(),
+        code => code.starts_with("42") && code != SqlState::INSUFFICIENT_PRIVILEGE.0 && message.contains("howdah.pg_"),
+    }
 }
 
 pub fn without_internals(mut notice: Diagnostic, origin: Origin) -> Diagnostic {

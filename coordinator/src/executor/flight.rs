@@ -239,6 +239,7 @@ impl Executor {
             }
             backend::NOTICE => match Diagnostic::parse(body) {
                 notice if notice.code() == TEMPORARY_OBJECTS => self.note_temporary_objects(),
+                notice if notice.code() == super::signals::SIGNAL => self.send_signal(&notice)?,
                 notice if notice.code() == BROKEN_SEALS => {
                     member.broken_seals = notice.message().split(',').filter_map(|it| it.parse().ok()).collect();
                     // A task that was sent again has nobody waiting to run it on more shards.

@@ -29,6 +29,7 @@ mod scratch;
 mod sequences;
 mod settings;
 mod shapes;
+mod signals;
 mod skipping;
 mod spool;
 mod spread;
@@ -49,8 +50,9 @@ pub use offers::Offers;
 pub use route::{CurrentRow, Place, Placed, Routed};
 pub use rows::Rows;
 pub use scope::Scopes;
-pub use settings::{OBSERVED, REPORTED, Settings};
+pub use settings::{FORCED, OBSERVED, REPORTED, Settings};
 pub use shapes::Shapes;
+pub use signals::terminated;
 pub use stages::Staged;
 pub use steps::{Execution, Usage};
 pub use trace::{Moved, Trace};
@@ -119,6 +121,8 @@ struct Attempt {
     /// The groups that retain a snapshot for it.
     retainers: Vec<GroupId>,
     stocks: errands::Undelivered,
+    /// The signals to other sessions that it has sent.
+    signals: Vec<tokio::task::JoinHandle<()>>,
 }
 
 impl Executor {

@@ -110,7 +110,7 @@ impl Executor {
         self.names.current = None;
     }
 
-    pub(super) fn has_temporary_objects(&self) -> bool {
+    pub fn has_temporary_objects(&self) -> bool {
         self.names.has_temporary_objects
     }
 

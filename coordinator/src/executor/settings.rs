@@ -37,6 +37,9 @@ pub const OBSERVED: [&str; 12] = [
     "statement_timeout",
 ];
 
+/// It stays on in the groups, and only shows what the session has set.
+pub const FORCED: &str = "synchronous_commit";
+
 /// They differ from session to session, and change the meaning of no statement.
 const INCIDENTAL: [&str; 6] = [
     "application_name",
@@ -104,8 +107,9 @@ impl Settings {
     /// `name NUL value NUL` for each that is assigned.
     pub fn encoded(&self) -> Bytes {
         // An acknowledged commit is never lost.
-        let durable = |(name, value)| (name, if name == "synchronous_commit" { "on" } else { value });
-        self.encoded.get_or_init(|| encode(self.assigned().map(durable)).into()).clone()
+        let durable = |(name, value)| (name, if name == FORCED { "on" } else { value });
+        let wished = || self.assignment(FORCED).map(|value| ("howdah.synchronous_commit", value.as_str()));
+        self.encoded.get_or_init(|| encode(self.assigned().map(durable).chain(wished())).into()).clone()
     }
 
     /// Those that may change what a statement means, or how it is best planned.

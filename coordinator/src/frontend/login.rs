@@ -49,7 +49,7 @@ pub fn from_parameters(parameters: Vec<(String, String)>) -> SqlResult<Login> {
         let message = format!("unrecognized configuration parameter \"{name}\"");
         return Err(SqlError::raised(SqlState::UNDEFINED_OBJECT, message));
     }
-    Ok(Login { role, database, settings })
+    Ok(Login { role, database, settings, address: None })
 }
 
 fn refuse_replication(value: &str) -> SqlResult<()> {

@@ -41,6 +41,8 @@ struct Member {
     column: Option<String>,
     key: i16,
     former: Option<Former>,
+    /// The co-location in which another table had its name, with another key.
+    confusable: Option<ColocationId>,
     /// The states of its triggers in the home group.
     triggers: Option<Value>,
 }
@@ -132,7 +134,7 @@ async fn choose_colocation(executor: &mut Executor, plan: &Plan, has_rows: bool)
             matches!(committed.tables.get(&member.table),
                 Some(&Distribution::Sharded { colocation, key }) if colocation == chosen && key != member.key)
         };
-        has_rows && plan.members.iter().any(is_rekeyed)
+        plan.members.iter().any(|member| has_rows && is_rekeyed(member) || member.confusable == Some(chosen))
     };
     let find =
         |is_default| coordinator.catalog.colocation(database, family, layout.clone(), plan.shard_count, is_default);

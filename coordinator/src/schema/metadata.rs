@@ -35,7 +35,8 @@ pub async fn provide_metadata(
             }
             Provision::Figures(figures) => {
                 let columns = quote::array(figures.columns.iter().map(|name| Some(name.as_str())));
-                let call = question("report_figures($1, $2, $3)").bind(&figures.catalog).bind(figures.id).bind(columns);
+                let call =
+                    question("report_figures($1, $2, $3)").bind(&figures.catalog).bind(&figures.id).bind(columns);
                 ("provide_figures", listed(gather(executor, &groups, call).await?))
             }
             Provision::Snapshot | Provision::Command(_) | Provision::Inspection(_) if !will_run => continue,

@@ -43,6 +43,9 @@ impl Session {
                     self.executor.watch_indexes();
                 }
                 let count = crate::copy::load(&mut self.executor, statement, &plan).await?;
+                if plan.code.checks_roles {
+                    self.executor.check_roles_untouched().await?;
+                }
                 if !plan.defaults.is_empty() {
                     self.executor.secure_draws().await?;
                 }

@@ -86,6 +86,7 @@ impl Session {
         let executor = &mut self.executor;
         executor.quiesce().await;
         executor.end_spread();
+        executor.client.held_from = None;
         let was_refused = error.is(SqlState::SERIALIZATION_FAILURE) && !executor.is_under_way();
         let met_change = tries.was_blank && executor.is_repeatable() && may_be_stale(&error);
         // A read and DDL can take a table's locks in different orders of groups, where one PostgreSQL has just one lock.
@@ -109,6 +110,9 @@ impl Session {
     pub(super) async fn run_portal(&mut self, portal: &mut Portal, manner: Manner) -> SqlResult<Completion> {
         if self.executor.transaction.has_failed && !portal.prepared.ends_failure() {
             return Err(failed_transaction());
+        }
+        if !self.postponed_modes.is_empty() {
+            Box::pin(self.apply_postponed_modes(&portal.prepared)).await?;
         }
         if self.read_back.may_lack_names {
             Box::pin(self.read_named_settings(portal)).await?;
@@ -141,7 +145,7 @@ impl Session {
             NodeEnum::VariableSetStmt(set) => self.set(set, statement).await?,
             NodeEnum::DiscardStmt(discard) => self.discard(discard, portal).await?,
             NodeEnum::PrepareStmt(prepare) => self.prepare_named(&prepare.name, statement, portal).await?.into(),
-            NodeEnum::DeallocateStmt(deallocate) => self.deallocate(&deallocate.name)?.into(),
+            NodeEnum::DeallocateStmt(deallocate) => self.deallocate(&deallocate.name).await?.into(),
             NodeEnum::DeclareCursorStmt(declare) => self.declare(declare, statement, portal).await?.into(),
             NodeEnum::FetchStmt(fetch) if self.portals.contains_key(&fetch.portalname) => {
                 self.fetch_from_portal(fetch, portal, manner).await?
@@ -150,6 +154,7 @@ impl Session {
             NodeEnum::ClosePortalStmt(close) => self.close_cursor(&close.portalname).await?,
             NodeEnum::ExplainStmt(explain) => self.explain(explain, statement, portal, manner).await?,
             NodeEnum::CopyStmt(copy) => self.copy(copy, statement, portal).await?,
+            NodeEnum::VariableShowStmt(show) if self.show_assigned(&show.name, portal, manner) => "SHOW".into(),
             NodeEnum::VariableShowStmt(_) | NodeEnum::NotifyStmt(_) => {
                 self.relay_home(Origin::ClientControl, portal, manner).await?
             }
@@ -162,6 +167,7 @@ impl Session {
                 self.read_settings_after_code(&statement.text).await?;
                 tag
             }
+            NodeEnum::DoStmt(block) => Box::pin(self.run_block(block, statement)).await?,
             _ => self.run_schema_statement(statement, portal).await?,
         };
         Ok(Completion::Tag(tag))
@@ -177,11 +183,7 @@ impl Session {
         if !schema::runs_outside_transaction(statement) {
             self.executor.transaction.open_implicitly();
         }
-        let tag = schema::run(&mut self.executor, statement).await?;
-        if matches!(statement.node, NodeEnum::DoStmt(_)) {
-            self.read_settings_after_code(&statement.text).await?;
-        }
-        Ok(tag)
+        self.run_giving_way(statement).await
     }
 
     /// Runs the client's text unchanged in the home group, and returns its tag.

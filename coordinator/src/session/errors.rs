@@ -20,11 +20,11 @@ impl Session {
         if self.executor.client.is_broken || error.is(SqlState::CRASH_SHUTDOWN) {
             return Err(error);
         }
-        self.just_bound = None;
+        (self.just_bound, self.executor.client.held_from) = (None, None);
         self.executor.leases.changing_settings.clear();
         let scope = self.executor.scope();
         self.fail().await;
-        let mut error = error.into_diagnostic();
+        let mut error = self.explain_unknown_statement(error).into_diagnostic();
         if let Some(schema) = sharded_schema(&error) {
             let known = scope.facts.lock().schema_name(schema).map(str::to_owned);
             // The statement may not have named the table, as when a foreign key cascades.

@@ -16,6 +16,9 @@ impl Session {
     /// Precedes a statement that reads the views, in its transaction.
     pub(super) async fn provide_listing(&mut self, running: &Portal) -> SqlResult<()> {
         self.executor.transaction.open_implicitly();
+        if running.prepared.text.to_ascii_lowercase().contains("pg_prepared_statements") {
+            Box::pin(self.adopt_statements("")).await?;
+        }
         let groups: BTreeSet<_> = self.cursors.values().map(|cursor| cursor.group).collect();
         let calls = groups.into_iter().map(|group| (group, Call::new(Origin::Planning, SCROLLABLE)));
         let replies = self.executor.call_each(calls.collect()).await?;

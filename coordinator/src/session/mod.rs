@@ -1,5 +1,7 @@
 //! One client's conversation in PostgreSQL's protocol, from its login to its end.
 
+mod adopted;
+mod blocks;
 mod cache;
 mod columns;
 mod constraints;
@@ -13,6 +15,7 @@ mod errors;
 mod explain;
 mod extended;
 mod fast_path;
+mod giving_way;
 mod indexed;
 mod listening;
 mod listing;
@@ -30,25 +33,31 @@ pub use crate::wire::Stream;
 pub use cache::PlanCache;
 
 use crate::Coordinator;
-use crate::executor::{Executor, REPORTED, Settings};
+use crate::executor::{Executor, REPORTED, Settings, terminated};
 use crate::registry::State;
 use crate::transaction::Block;
 use crate::wire::{Client, Message, protocol_violation};
 use bytes::BufMut;
 use dispatch::Portal;
+use futures::future::Abortable;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame::{self, backend, frontend};
 use howdah_planner::plan::Parameter;
 use rustc_hash::FxHashMap;
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// How long a client that reads nothing is given to take the error that ends its session.
+const LAST_WORDS: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Login {
     pub role: String,
     pub database: String,
     pub settings: Vec<(String, String)>,
+    pub address: Option<SocketAddr>,
 }
 
 struct Session {
@@ -70,6 +79,8 @@ struct Session {
     examples: Vec<Parameter>,
     listening: listening::Listening,
     read_back: read_back::ReadBack,
+    /// What `SET CONSTRAINTS` has left for the transaction's next query.
+    postponed_modes: Vec<String>,
 }
 
 /// Runs a session for a client that has just been authenticated.
@@ -90,15 +101,24 @@ pub async fn serve(coordinator: Arc<Coordinator>, stream: Box<dyn Stream>, login
         examples: Vec::new(),
         listening: Default::default(),
         read_back: Default::default(),
+        postponed_modes: Vec::new(),
     };
-    if let Err(error) = session.run().await {
-        let client = &mut session.executor.client;
+    let handle = &session.executor.leases.handle;
+    handle.activity.lock().address = login.address;
+    let termination = handle.allow_termination();
+    if let Err(error) = Abortable::new(session.run(), termination).await.unwrap_or_else(|_| Err(terminated())) {
+        let mut client = session.into_client();
         client.send_error(error.into_diagnostic().with_severity("FATAL"));
-        client.flush().await.ok();
+        tokio::time::timeout(LAST_WORDS, client.flush()).await.ok();
     }
 }
 
 impl Session {
+    /// Gives up all that the session holds in the groups.
+    fn into_client(self) -> Client {
+        self.executor.client
+    }
+
     /// An error ends the session.
     async fn run(&mut self) -> SqlResult<()> {
         Box::pin(self.log_in()).await?;
@@ -198,7 +218,7 @@ impl Session {
             (true, false) => (b'T', State::InTransaction),
             (true, true) => (b'E', State::Failed),
         };
-        leases.handle.activity.lock().state = state;
+        leases.handle.activity.lock().become_idle(state);
         if !leases.unsolicited.is_empty() && !transaction.is_open() {
             client.unsent.put(leases.unsolicited.split());
         }

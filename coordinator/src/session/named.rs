@@ -17,7 +17,9 @@ const MAX_STATEMENTS: usize = 100_000;
 pub struct Named {
     pub prepared: Arc<Prepared>,
     /// The SQL names of its parameters' types, once `EXECUTE` has needed them.
-    type_names: Option<Vec<String>>,
+    pub type_names: Option<Vec<String>>,
+    /// Code has prepared it in the home group.
+    pub is_adopted: bool,
     /// The `PREPARE` that made it, unless the protocol did.
     pub source: Option<String>,
     /// In microseconds since 1970.
@@ -27,7 +29,7 @@ pub struct Named {
 
 impl Named {
     pub fn new(prepared: Arc<Prepared>, source: Option<String>) -> Self {
-        Named { prepared, type_names: None, source, time: crate::coordinator::now(), uses: 0 }
+        Named { prepared, type_names: None, is_adopted: false, source, time: crate::coordinator::now(), uses: 0 }
     }
 }
 
@@ -78,6 +80,14 @@ impl Session {
         statement: &Statement,
         portal: &Portal,
     ) -> SqlResult<&'static str> {
+        self.adopt_statements(name).await?;
+        let prepared = self.prepare_declared(statement).await?;
+        self.add_named(name.into(), Named::new(prepared, Some(portal.prepared.text.clone())))?;
+        Ok("PREPARE")
+    }
+
+    /// The query of a `PREPARE`, with the types that it declares.
+    pub(super) async fn prepare_declared(&mut self, statement: &Statement) -> SqlResult<Arc<Prepared>> {
         let casts =
             statement.prepare_types().into_iter().enumerate().map(|(index, name)| format!("${}::{name}", index + 1));
         let casts: Vec<_> = casts.collect();
@@ -86,9 +96,7 @@ impl Session {
             let described = self.analyse(&format!("SELECT {}", casts.join(", ")), &[], Origin::Analysis).await;
             types = described.map_err(without_position)?.parameter_types;
         }
-        let prepared = self.prepare_inner(statement, &types).await?;
-        self.add_named(name.into(), Named::new(prepared, Some(portal.prepared.text.clone())))?;
-        Ok("PREPARE")
+        self.prepare_inner(statement, &types).await
     }
 
     /// The query inside `PREPARE`, `EXPLAIN`, `DECLARE` or `COPY`.
@@ -100,7 +108,8 @@ impl Session {
         self.prepare(&inner.text, types).await.map_err(|error| super::prepare::shift(error, offset))
     }
 
-    pub(super) fn deallocate(&mut self, name: &str) -> SqlResult<&'static str> {
+    pub(super) async fn deallocate(&mut self, name: &str) -> SqlResult<&'static str> {
+        self.deallocate_at_home(name).await?;
         if name.is_empty() {
             self.statements.retain(|name, _| name.is_empty());
             return Ok("DEALLOCATE ALL");
@@ -123,6 +132,7 @@ impl Session {
     /// Evaluates the arguments of an `EXECUTE` in the home group.
     pub(super) async fn bind_named(&mut self, statement: &Statement, formats: Formats) -> SqlResult<Portal> {
         let name = if let NodeEnum::ExecuteStmt(execute) = &statement.node { execute.name.as_str() } else { "" };
+        self.adopt_statements(name).await?;
         self.refresh_named(name).await?;
         let prepared = self.use_named(name)?;
         let types = &prepared.parameter_types;

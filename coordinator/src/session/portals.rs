@@ -77,6 +77,7 @@ impl Session {
     }
 
     pub(super) fn drop_transaction_state(&mut self) {
+        self.postponed_modes.clear();
         self.portals.clear();
         self.cursors.retain(|_, cursor| cursor.birth.milestones.is_none());
     }

@@ -227,7 +227,10 @@ impl Session {
                 }
                 None => Origin::ControlAnalysis,
             },
-            NodeEnum::ExecuteStmt(execute) => return with(self.named(&execute.name)?.prepared.columns.clone()),
+            NodeEnum::ExecuteStmt(execute) => {
+                Box::pin(self.adopt_statements(&execute.name)).await?;
+                return with(self.named(&execute.name)?.prepared.columns.clone());
+            }
             NodeEnum::VariableShowStmt(_) => Origin::ControlAnalysis,
             NodeEnum::ExplainStmt(_) | NodeEnum::DeclareCursorStmt(_) | NodeEnum::CallStmt(_) => Origin::Analysis,
             NodeEnum::CreateTableAsStmt(_) | NodeEnum::SelectStmt(_) if text.contains('$') => Origin::Analysis,

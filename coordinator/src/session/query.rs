@@ -49,6 +49,7 @@ fn is_attended(effects: &Effects) -> bool {
     effects.administers
         || effects.code.changes_roles.is_some()
         || effects.code.notifies
+        || effects.code.checks_roles
         || effects.reads_metadata
         || effects.reads_activity
         || !effects.reference_targets.is_empty()
@@ -150,6 +151,9 @@ impl Session {
             })
             .await?;
         }
+        if plan.effects.code.reads_session {
+            executor.transaction.clock.introduce_session();
+        }
         let mut run = Execution::new(executor, portal.parameters.clone(), &plan.effects, &query.shapes);
         (run.column_types, run.current_row) = (portal.prepared.column_types(), current_row);
         if plan.command == Command::Call {
@@ -179,6 +183,12 @@ impl Session {
         }
         if effects.code.notifies {
             Box::pin(self.executor.relay_notifications()).await?;
+        }
+        if effects.code.checks_roles {
+            Box::pin(self.executor.check_roles_untouched()).await?;
+        }
+        if effects.reads_activity {
+            Box::pin(self.executor.await_signals()).await;
         }
         if effects.code.changes_roles.is_some() {
             Box::pin(schema::repeat_role_changes(&mut self.executor)).await?;

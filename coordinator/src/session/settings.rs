@@ -3,8 +3,10 @@
 use super::Session;
 use super::control::constant;
 use super::dispatch::{Manner, Portal};
-use crate::executor::{Formats, OBSERVED, Origin, REPORTED, Settings, Work, statement};
+use crate::executor::{FORCED, Formats, OBSERVED, Origin, REPORTED, Settings, Work, statement};
+use bytes::BufMut;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::frame::{self, backend};
 use howdah_common::ids::{DatabaseId, GroupId};
 use howdah_common::quote;
 use howdah_planner::Statement;
@@ -82,8 +84,8 @@ impl Session {
             let assign = ASSIGN.replace("$3", &set.is_local.to_string()).replace("$1", &quote::literal(&name));
             statements.insert(1, assign.replace("$2", &quote::literal(default)));
         }
-        if name == "synchronous_commit" {
-            statements.insert(1, format!("SET {} synchronous_commit = on", if set.is_local { "LOCAL" } else { "" }));
+        if name == FORCED {
+            statements.push(format!("SET {} {FORCED} = on", if set.is_local { "LOCAL" } else { "" }));
         }
         let is_watched = |watched: &&str| match IDENTITY.contains(&name.as_str()) {
             true => IDENTITY.contains(watched) || *watched == "is_superuser",
@@ -101,6 +103,24 @@ impl Session {
         }
         self.adopt(settings)?;
         Ok(if set.kind() == VariableSetKind::VarReset { "RESET" } else { "SET" }.into())
+    }
+
+    /// Answers `SHOW` if the home group's value is not the session's. Returns whether it has.
+    pub(super) fn show_assigned(&mut self, name: &str, portal: &Portal, manner: Manner) -> bool {
+        let Some(value) =
+            self.executor.settings.assignment(FORCED).filter(|_| name.eq_ignore_ascii_case(FORCED)).cloned()
+        else {
+            return false;
+        };
+        let unsent = &mut self.executor.client().unsent;
+        if let Some(columns) = portal.prepared.columns.as_ref().filter(|_| manner.describes) {
+            columns.encode(&portal.formats, unsent);
+        }
+        frame::write(unsent, backend::DATA_ROW, |body| {
+            body.put_u16(1);
+            frame::put_value(body, Some(value.as_bytes()));
+        });
+        true
     }
 
     /// `sql` resets the settings of the home connection.

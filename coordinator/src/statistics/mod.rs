@@ -167,7 +167,7 @@ pub fn as_json(executor: &Executor) -> serde_json::Value {
             let (common, shares): (Vec<_>, Vec<_>) = column.common.iter().cloned().unzip();
             serde_json::json!({
                 "relation": table, "number": number, "rows": rows, "width": width, "nulls": nulls, "values": values,
-                "common": common, "shares": shares,
+                "common": common, "shares": shares, "quantiles": column.quantiles,
             })
         });
         columns.chain([serde_json::json!({ "relation": table, "rows": rows })])

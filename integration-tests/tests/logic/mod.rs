@@ -21,13 +21,7 @@ async fn stored_code_gives_the_answers_of_one_postgresql() {
     let twins = Twins::start_with(ClusterOptions { workers: 3, ..ClusterOptions::default() }).await;
     let mut differences = Vec::new();
     for ((name, script), protocol) in SCRIPTS.into_iter().zip([Protocol::Extended, Protocol::Simple].iter().cycle()) {
-        twins.connect().await.execute(&format!("CREATE DATABASE {name}")).await;
-        let [howdah, oracle] = [twins.cluster.url(), twins.oracle.url()].map(|url| url_of_database(url, name));
-        let mut both = Comparison::open(&howdah, &oracle, *protocol).await;
-        both.execute("SET citus.shard_count = 6").await;
-        for (sql, expectation) in statements(script) {
-            differences.extend(check(&mut both, &sql, expectation).await.err().map(|it| format!("{name}.sql: {it}")));
-        }
+        differences.extend(run_script(&twins, name, script, *protocol).await);
     }
     assert!(differences.is_empty(), "{}", differences.join("\n\n"));
     for name in ["clock", "errands", "policies"] {
@@ -35,6 +29,19 @@ async fn stored_code_gives_the_answers_of_one_postgresql() {
     }
     copy_reads_the_transactions_time(&url_of_database(twins.cluster.url(), "clock")).await;
     triggers_on_shards_notify_listeners(&url_of_database(twins.cluster.url(), "errands")).await;
+}
+
+/// Runs it in a new database of its name, and returns what differs.
+pub async fn run_script(twins: &Twins, name: &str, script: &str, protocol: Protocol) -> Vec<String> {
+    twins.connect().await.execute(&format!("CREATE DATABASE {name}")).await;
+    let [howdah, oracle] = [twins.cluster.url(), twins.oracle.url()].map(|url| url_of_database(url, name));
+    let mut both = Comparison::open(&howdah, &oracle, protocol).await;
+    both.execute("SET citus.shard_count = 6").await;
+    let mut differences = Vec::new();
+    for (sql, expectation) in statements(script) {
+        differences.extend(check(&mut both, &sql, expectation).await.err().map(|it| format!("{name}.sql: {it}")));
+    }
+    differences
 }
 
 async fn triggers_on_shards_notify_listeners(url: &str) {

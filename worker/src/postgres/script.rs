@@ -65,6 +65,8 @@ pub struct Script {
     /// A `COPY` waits for data that is still to come from the coordinator.
     pub takes_data: bool,
     pub diverted_bytes: u64,
+    /// Its output has some.
+    pub has_notifications: bool,
 }
 
 impl Script {
@@ -262,7 +264,10 @@ impl Script {
             backend::DATA_ROW | backend::COPY_DATA | backend::PARAMETER_DESCRIPTION => Ok(is_wanted),
             backend::COPY_OUT | backend::COPY_DONE => Ok(is_wanted),
             backend::PARAMETER_STATUS => Ok(false),
-            backend::NOTIFICATION => Ok(true),
+            backend::NOTIFICATION => {
+                self.has_notifications = true;
+                Ok(true)
+            }
             backend::NOTICE => {
                 let is_mark = Diagnostic::parse(message.body()).code() == SNAPSHOT_MARK;
                 self.has_snapshot |= is_mark;

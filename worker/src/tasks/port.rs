@@ -92,7 +92,10 @@ impl Port {
     }
 
     pub fn send(&mut self, script: &mut Script, end: Option<End>) {
-        let (output, proposal) = (script.take_output(), script.proposal.take());
+        let (mut output, proposal) = (script.take_output(), script.proposal.take());
+        if std::mem::take(&mut script.has_notifications) {
+            output = crate::postgres::backends::name_notifiers(&self.stream.worker.pool, &output).into();
+        }
         if self.closed || (output.is_empty() && proposal.is_none() && end.is_none()) {
             return;
         }

@@ -93,6 +93,7 @@ const PORTABLE_PREFIXES: &[&str] = &[
     "pg_client_encoding",
     "pg_lsn",
 ];
+pub const ON_OTHER_SESSIONS: &[&str] = &["pg_blocking_pids", "pg_cancel_backend", "pg_terminate_backend"];
 const SEQUENCE_FUNCTIONS: &[&str] = &["nextval", "setval", "currval", "lastval"];
 const ADMINISTRATIVE_FUNCTIONS: &[&str] = &[
     "create_distributed_table",
@@ -254,8 +255,9 @@ pub fn add_effects(node: &NodeEnum, facts: &Facts, effects: &mut Effects) {
         if function.builtin && is_home_only(name) {
             effects.uses_sequences |= SEQUENCE_FUNCTIONS.contains(&name);
             effects.opaque |= function.volatile || name.contains("_to_xml") || name.starts_with("txid_");
-            // A backend whose id a session knows must not go on to serve another.
-            effects.opaque |= ["pg_current_xact_id", "pg_backend_pid"].contains(&name);
+            effects.opaque |= name == "pg_current_xact_id";
+            effects.code.reads_session |= name == "pg_backend_pid";
+            effects.reads_activity |= ON_OTHER_SESSIONS.contains(&name);
         }
         if let (NodeEnum::FuncCall(call), "set_config") = (node, name) {
             add_setting(nodes(&call.args).next(), effects.settings.get_or_insert_default());
@@ -286,6 +288,11 @@ pub fn add_code(code: &Code, effects: &mut Effects) {
     effects.code.notifies |= code.notifies;
     effects.code.changes_indexes |= code.changes_indexes;
     effects.code.changes_roles = effects.code.changes_roles.max(code.changes_roles);
+    if let Some(needs) = &code.needs {
+        effects.code.reads_session |= needs.session;
+        effects.reads_activity |= needs.activity;
+        needs.provisions.iter().for_each(|provision| effects.provide(provision.clone()));
+    }
     // A plain sequence default counts only where the home group evaluates it.
     effects.uses_sequences |= code.opaque && code.uses_sequences;
     for name in &code.settings {

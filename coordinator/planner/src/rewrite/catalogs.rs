@@ -2,16 +2,16 @@
 
 use super::relations::{restate_dependent_columns, scan, substitute, system_columns};
 use crate::analysis::{ItemId, Query, Table};
+use crate::hiding::Disguise;
 use crate::syntax::splice::{Edits, sql};
 use crate::syntax::tree::strings;
-use crate::{PlanError, hiding, identifier, provisions, refuse};
+use crate::{PlanError, identifier, provisions, refuse};
 
-/// `filter` is the catalog's own, from [`hiding::filter`].
-pub fn disguise(query: &Query, item: ItemId, table: Table, filter: &str, edits: &mut Edits) -> Result<(), PlanError> {
+pub fn disguise(query: &Query, item: ItemId, table: Table, how: &Disguise, edits: &mut Edits) -> Result<(), PlanError> {
     let (own, relation) = (&query.items[item], table.relation);
     let mut columns = Vec::new();
     for (position, column) in relation.columns.iter().enumerate() {
-        let shown = hiding::disguise(relation, column, query.has_shards()).filter(|_| own.needed[position]);
+        let shown = how.columns.get(&column.name).filter(|_| own.needed[position]).cloned();
         let shown = shown.unwrap_or_else(|| identifier(&column.name));
         let alias = identifier(own.columns[position]);
         columns.push(if shown == alias { shown } else { format!("{shown} AS {alias}") });
@@ -21,7 +21,7 @@ pub fn disguise(query: &Query, item: ItemId, table: Table, filter: &str, edits: 
         return refuse("a system column of a catalog cannot be selected together with *", "List the columns.");
     }
     columns.extend(system.iter().map(|&name| name.to_owned()));
-    let source = hiding::completed(relation, query.has_shards()).unwrap_or_else(|| relation.qualified_name());
+    let (source, filter) = (how.source.as_str(), how.filter.as_str());
     let from = scan(query, table, source.into(), edits);
     substitute(query, item, table, sql!["(SELECT ", columns.join(", "), " FROM ", from, " WHERE ", filter, ")"], edits);
     restate_dependent_columns(query, item, table, edits)

@@ -62,7 +62,8 @@ pub fn supply(query: &Query, supplies: &Supplies, edits: &mut Edits) {
         }
     };
     tree::walk(&statement.node, &mut |node| {
-        let read = reading(node, facts).filter(|(time, _)| is_distributed || *time == Supplied::TransactionTime);
+        let supplies_statement = is_distributed && !query.effects.code.reads_session;
+        let read = reading(node, facts).filter(|(time, _)| supplies_statement || *time == Supplied::TransactionTime);
         if let (Some((supplied, cast)), Some(span), Some(location)) = (read, span_of(node), tree::location(node)) {
             edits.replace(
                 span,

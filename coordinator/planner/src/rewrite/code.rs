@@ -39,7 +39,9 @@ pub fn settle(query: &Query, supplies: &Supplies, effects: &mut Effects) -> Resu
         }
         // It then runs as a `DO` block does, so that its grants on tables are repeated too.
         RoleChanges::Likely => effects.administers = true,
-        RoleChanges::Possible => code.changes_roles = (!runs_on_shards && !effects.administers).then_some(changes),
+        RoleChanges::Possible if effects.administers => {}
+        RoleChanges::Possible if runs_on_shards => (code.checks_roles, code.reads_session) = (true, true),
+        RoleChanges::Possible => code.changes_roles = Some(changes),
     }
     Ok(())
 }

@@ -3,14 +3,14 @@
 mod catalogs;
 pub mod clock;
 pub mod code;
-mod draws;
 pub mod relations;
+mod stand_ins;
 
 use crate::analysis::{Placement, Query};
 use crate::plan::{Part, Supplied};
 use crate::syntax::splice::Edits;
 use crate::syntax::tree::child;
-use crate::{PlanError, Statement, hiding};
+use crate::{PlanError, Statement};
 use pg_query::protobuf::Token;
 use std::cell::{Cell, RefCell};
 
@@ -66,13 +66,13 @@ pub fn common<'a>(query: &Query<'a>, supplies: &Supplies) -> Result<Edits<'a>, P
         edits.replace(statement.call(call), Part::kept(stage));
     }
     clock::supply(query, supplies, &mut edits);
-    draws::redirect(query, &mut edits);
+    stand_ins::redirect(query, &mut edits);
     catalogs::redirect_calls(query, &mut edits);
     let mut displaced = vec![false; query.items.len()];
     for (item, table) in query.tables() {
         displaced[item] = matches!(table.placement, Placement::Sharded { .. });
-        if let Some(filter) = hiding::filter(table.relation).filter(|_| !table.is_target && !table.is_locked) {
-            catalogs::disguise(query, item, table, &filter, &mut edits)?;
+        if let Some(how) = table.relation.disguise.as_ref().filter(|_| !table.is_target && !table.is_locked) {
+            catalogs::disguise(query, item, table, how, &mut edits)?;
             displaced[item] = true;
         }
     }
@@ -90,9 +90,9 @@ pub fn with_parameters(statement: &Statement) -> Edits<'_> {
     edits
 }
 
-/// Whether any catalog in the statement is filtered.
+/// Whether any catalog in the statement is filtered, or a call would answer for one backend.
 pub fn hides_rows(query: &Query) -> bool {
-    query.tables().any(|(_, table)| hiding::filter(table.relation).is_some())
+    query.tables().any(|(_, table)| table.relation.disguise.is_some()) || stand_ins::are_needed(query)
 }
 
 /// Keeps the name of the select-list item that is named after the node at `location`, which is being replaced.

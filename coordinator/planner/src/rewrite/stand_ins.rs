@@ -16,6 +16,7 @@ fn replaced<'a>(call: &'a FuncCall, query: &Query) -> Option<&'a str> {
     calls::builtin(call, query.context.facts).filter(|&name| match name {
         "pg_backend_pid" | "pg_get_functiondef" | "pg_get_function_sqlbody" => true,
         "set_config" => nodes(&call.args).next().is_some_and(is_computed),
+        "current_setting" => nodes(&call.args).next().and_then(tree::string_constant) == Some("synchronous_commit"),
         // It must agree with what the statement's code is told.
         "statement_timestamp" => query.effects.code.reads_session,
         _ => DRAWS.contains(&name) || calls::ON_OTHER_SESSIONS.contains(&name),

@@ -59,7 +59,7 @@ pub fn inputs_of<'p, 'q, 'a>(
         if inputs.has_moved(item) {
             continue;
         }
-        if crate::hiding::filter(table.relation).is_some() {
+        if table.relation.disguise.is_some() {
             let what = "a statement that writes or locks a distributed table cannot join a system catalog";
             return refuse(what, "Read it in a subquery.");
         }

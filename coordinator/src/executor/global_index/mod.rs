@@ -70,7 +70,11 @@ impl Executor {
         Ok(Some(Held { rows: held.freeze(), count: rows.count() }))
     }
 
+    /// The notices of a trial that failed are dropped if another follows, which would repeat them.
     pub(super) fn begin_trial(&mut self) {
+        let start = self.client.held_from.unwrap_or(self.client.position());
+        self.client.retract(start);
+        self.client.held_from = Some(start);
         self.transaction.open_implicitly();
         self.savepoint(TRIAL);
     }
@@ -82,6 +86,9 @@ impl Executor {
         is_last: bool,
     ) -> SqlResult<Option<Held>> {
         let is_kept = matches!(outcome, Ok(Some(_)));
+        if let Some(start) = self.client.held_from.take_if(|_| outcome.is_ok()).filter(|_| !is_kept) {
+            self.client.retract(start);
+        }
         if !is_kept {
             self.quiesce().await;
             if let Err(error) = self.roll_back_to(TRIAL).await {

@@ -101,7 +101,7 @@ async fn log_in(
     let mut authenticator = frontend.tls.scram.clone();
     authenticator.set_channel_binding_supported(peer.is_encrypted);
     scram::authenticate(&frontend.coordinator, stream, &authenticator, &login.role).await?;
-    Ok(login)
+    Ok(Login { address: Some(peer.address), ..login })
 }
 
 async fn send(stream: &mut Box<dyn Stream>, bytes: &[u8]) -> io::Result<()> {

@@ -45,6 +45,14 @@ BEGIN
                  WHERE t.colocation = table_id AND pg_relation_size(s.shard) = 0;
 END $$;
 
+CREATE FUNCTION howdah.build_new_shards(key text, shell oid, namespace oid, shards jsonb) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM howdah.create_bare_shards(key, shell, namespace, shards);
+    PERFORM howdah.provide_shards(key, shell, namespace, shards);
+    PERFORM howdah.reconcile(key, jsonb_build_array(jsonb_build_object('name', shell::regclass::text, 'namespace', namespace,
+                                                                       'is_new', true)), NULL);
+END $$;
+
 -- Runs in every group. `shards` has the new shard if this group is to make it.
 CREATE FUNCTION howdah.open_shard(key text, table_id bigint, shard_id bigint, count int, namespace oid, shards jsonb)
 RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -60,12 +68,11 @@ BEGIN
         -- Reconciliation treats all of a table's shards alike, so it is shown only the new one.
         WITH hidden AS (UPDATE howdah.shards SET relation = 0 WHERE relation = shell RETURNING shard)
         SELECT array_agg(shard) INTO older FROM hidden;
-        PERFORM howdah.create_shards(shell, namespace, shards);
         -- The owner's expressions must run with the owner's rights, and the client may have fewer.
-        EXECUTE format('CREATE FUNCTION %s(text, jsonb) RETURNS void SECURITY DEFINER RETURN howdah.reconcile($1, $2, NULL);
+        EXECUTE format('CREATE FUNCTION %s(text, oid, oid, jsonb) RETURNS void SECURITY DEFINER
+                        RETURN howdah.build_new_shards($1, $2, $3, $4);
                         ALTER FUNCTION %1$s OWNER TO %s', builder, (SELECT relowner::regrole FROM pg_class WHERE oid = shell));
-        EXECUTE format('SELECT %s($1, $2)', builder)
-        USING key, jsonb_build_array(jsonb_build_object('name', shell::text, 'namespace', namespace, 'is_new', true));
+        EXECUTE format('SELECT %s($1, $2, $3, $4)', builder) USING key, shell::oid, namespace, shards;
         PERFORM howdah.set_mode(key, 'reconcile');
         EXECUTE format('DROP FUNCTION %s', builder);
         UPDATE howdah.shards SET relation = shell WHERE shard = ANY (older);

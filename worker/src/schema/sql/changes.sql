@@ -5,6 +5,11 @@ CREATE FUNCTION howdah.begin_change(key text, mode text, is_secret boolean) RETU
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM howdah.check_key(key), howdah.set_mode(key, mode), set_config('howdah.created', '', true);
+    IF coalesce(current_setting('howdah.former_keys', true), '') = '' AND howdah.is_home() THEN
+        PERFORM set_config('howdah.former_keys', coalesce(jsonb_object_agg(relation::regclass::text, jsonb_build_object(
+                    'table', relation::bigint, 'number', t.key, 'name', attname, 'colocation', colocation)), '{}')::text, true)
+        FROM howdah.tables t JOIN pg_attribute ON (attrelid, attnum) = (relation, t.key) AND t.key > 0;
+    END IF;
     IF is_secret THEN
         PERFORM set_config(name, value, true) FROM (VALUES
             ('log_min_messages', 'panic'), ('log_min_error_statement', 'panic'), ('log_statement', 'none'),
@@ -62,6 +67,10 @@ DECLARE
 BEGIN
     PERFORM howdah.check_table(relation);
     IF t.key IS NOT NULL THEN
+        IF t.colocation = howdah.confusable_colocation(c.oid, howdah.column_list(c.oid, ARRAY[t.key], '%s')::name) THEN
+            PERFORM howdah.refuse(format('one transaction cannot rename table "%s" or its columns so that its key is another', c.relname),
+                                  'Give up the name in one transaction, and reuse it in the next.');
+        END IF;
         IF is_rewritten AND hints ? 'is_block' THEN
             hints := hints -> 'rewrites' -> howdah.root_of(relation)::text;
             IF hints -> 'is_tangled' IS DISTINCT FROM 'false' THEN

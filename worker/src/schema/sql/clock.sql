@@ -3,21 +3,34 @@
 -- Clients see the home group's catalogs, so there that code stays as it was written, and a database that has any takes
 -- its transactions' time from home. In the other groups it is rewritten to read that time from a setting.
 
--- The setting has the time and when the coordinator sent it, both in microseconds since 2000, and a signature. Policies
--- trust the time, so no role may choose it, or bring it from an earlier transaction.
-CREATE FUNCTION howdah.given_time(setting text) RETURNS timestamptz
+-- The coordinator's `Executor::digest`.
+CREATE FUNCTION howdah.digest(message text, key text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN encode(sha256(textsend(message || ' ' || key)), 'hex');
+
+-- The setting has times in microseconds since 2000, and then a signature. Policies trust them, so no role may choose them.
+CREATE FUNCTION howdah.signed_times(setting text) RETURNS timestamptz[]
 LANGUAGE plpgsql STABLE STRICT PARALLEL SAFE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     parts text[] := string_to_array(setting, ' ');
     epoch timestamptz := '2000-01-01 00:00+00';
 BEGIN
     IF NOT EXISTS (SELECT FROM howdah.installation
-                   WHERE encode(sha256(textsend(concat_ws(' ', 'clock', parts[1], parts[2], cluster_key))), 'hex') = parts[3]) THEN
+                   WHERE howdah.digest(concat_ws(' ', 'clock', parts[1], parts[2]), cluster_key) = parts[3]) THEN
         RAISE insufficient_privilege USING MESSAGE = 'only Howdah''s daemons may set howdah.clock';
-    ELSIF epoch + parts[2]::bigint * interval '1 microsecond' < now() - interval '1 minute' THEN
+    END IF;
+    RETURN ARRAY[epoch + parts[1]::bigint * interval '1 microsecond', epoch + parts[2]::bigint * interval '1 microsecond'];
+END $$;
+
+-- The second time is when the coordinator sent the first, so no role can bring that from an earlier transaction.
+CREATE FUNCTION howdah.given_time(setting text) RETURNS timestamptz
+LANGUAGE plpgsql STABLE STRICT PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    times timestamptz[] := howdah.signed_times(setting);
+BEGIN
+    IF times[2] < now() - interval '1 minute' THEN
         RAISE system_error USING MESSAGE = 'the coordinator''s clock is more than a minute behind a worker''s';
     END IF;
-    RETURN epoch + parts[1]::bigint * interval '1 microsecond';
+    RETURN times[1];
 END $$;
 
 CREATE FUNCTION howdah.clock_keywords() RETURNS TABLE (name text, type text) LANGUAGE sql IMMUTABLE BEGIN ATOMIC
@@ -74,7 +87,7 @@ END $$;
 
 -- moddatetime is the trigger function of PostgreSQL's extension of that name.
 CREATE FUNCTION howdah.mentions_clock(source text) RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN source ~* '\m((now|transaction_timestamp)\s*\(|(current_|local)(date|time|timestamp)\M|moddatetime\M)';
+RETURN source ~* '\m((now|(transaction|statement)_timestamp)\s*\(|(current_|local)(date|time|timestamp)\M|moddatetime\M)';
 
 -- The users' objects that hold code. `is_new` may also hold for those of later transactions.
 CREATE VIEW howdah.code_objects AS

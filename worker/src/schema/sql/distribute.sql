@@ -67,7 +67,8 @@ END $$;
 
 -- The coordinator's `Member`.
 CREATE FUNCTION howdah.describe_member(shell oid, key_name name) RETURNS jsonb LANGUAGE sql
-RETURN jsonb_build_object('table', shell::bigint, 'name', shell::regclass::text, 'has_rows', pg_relation_size(shell) > 0,
+RETURN jsonb_build_object('confusable', howdah.confusable_colocation(shell, key_name),
+                          'table', shell::bigint, 'name', shell::regclass::text, 'has_rows', pg_relation_size(shell) > 0,
                           'namespace', (SELECT relnamespace::bigint FROM pg_class WHERE oid = shell), 'column', key_name,
                           'key', coalesce((SELECT attnum FROM pg_attribute WHERE (attrelid, attname) = (shell, key_name)), 0));
 

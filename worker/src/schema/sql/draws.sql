@@ -23,7 +23,7 @@ DECLARE
     last bigint;
 BEGIN
     IF pg_my_temp_schema() <> 0 OR EXISTS (SELECT FROM pg_listening_channels())
-        OR EXISTS (SELECT FROM pg_cursor() WHERE is_holdable)
+        OR EXISTS (SELECT FROM pg_cursor() WHERE is_holdable) OR EXISTS (SELECT FROM pg_prepared_statement() WHERE from_sql)
         OR EXISTS (SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'advisory') THEN
         RETURN NULL;
     ELSIF NOT howdah.is_home() THEN

@@ -15,6 +15,14 @@ RETURN function.oid >= 16384 AND function.provolatile <> 'i'
 CREATE FUNCTION howdah.source_of(p pg_proc) RETURNS text LANGUAGE sql STABLE
 RETURN concat_ws(E';\n', coalesce(pg_get_function_sqlbody((p).oid), (p).prosrc), pg_get_expr((p).proargdefaults, 0));
 
+-- The functions that a source seems to call, but for built-in ones and their stand-ins.
+CREATE FUNCTION howdah.seemingly_called(source text) RETURNS SETOF oid LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT p.oid FROM regexp_matches(source, '(\w+)"?\s*\(', 'g') word, pg_proc p
+    WHERE p.proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) AND p.oid >= 16384
+      AND NOT starts_with(p.pronamespace::regnamespace::text, 'howdah_shard_')
+      AND (p.pronamespace <> 'howdah'::regnamespace OR NOT EXISTS (SELECT FROM pg_proc WHERE proname = p.proname AND oid < 16384));
+END;
+
 -- The sources of some functions and of every user's function that they seem to call.
 CREATE FUNCTION howdah.sources(functions oid[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -23,9 +31,7 @@ BEGIN
             SELECT p.oid, howdah.source_of(p) FROM pg_proc p WHERE p.oid = ANY (functions)
             UNION
             SELECT p.oid, howdah.source_of(p)
-            FROM called, regexp_matches(called.source, '(\w+)"?\s*\(', 'g') word, pg_proc p
-            WHERE p.proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) AND p.oid >= 16384
-              AND NOT starts_with(p.pronamespace::regnamespace::text, 'howdah_shard_'))
+            FROM called, howdah.seemingly_called(called.source) callee JOIN pg_proc p ON p.oid = callee)
         SELECT string_agg(source, E';\n') FROM called);
 END $$;
 
@@ -73,6 +79,7 @@ BEGIN
         'changes_schema', bodies <> '' AND howdah.may_change_schema(bodies),
         'changes_indexes', EXISTS (SELECT FROM unnest(opaque) f WHERE howdah.local_result('function', f) -> 'changes_indexes' = 'true'),
         'uses_sequences', source ~* '(next|curr|set|last)val',
+        'needs', CASE WHEN bodies <> '' THEN howdah.needs_of(bodies) END,
         'settings', settings);
 END $$;
 
@@ -240,6 +247,7 @@ BEGIN
             SELECT FROM pg_policy
             WHERE polrelid = c.oid AND howdah.local_result('policy', oid) ->> 'text' LIKE '%howdah_shard_%'),
         'columns', howdah.column_facts(c.oid),
+        'disguise', CASE WHEN NOT is_users THEN (SELECT disguise FROM howdah.disguises WHERE catalog = c.oid) END,
         'primary_key', coalesce(
             (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND NOT condeferrable), '{}'),
         'indexing', howdah.index_facts(c.oid, writes),

@@ -103,18 +103,30 @@ RETURN CASE WHEN files ? relation::text THEN (
     SELECT coalesce(sum(fork.value::bigint), 0)
     FROM howdah.stored_parts(relation) p, jsonb_each(files -> p.id::text) fork WHERE p.part ~ pattern) END;
 
--- The planner calls these in place of the built-in functions, which is why they have those names.
+-- The first arguments of the functions below, as stored code passes them.
+CREATE FUNCTION howdah.files() RETURNS jsonb LANGUAGE sql STABLE RETURN howdah.provided_if_any('files');
+CREATE FUNCTION howdah.databases() RETURNS jsonb LANGUAGE sql STABLE RETURN howdah.provided('databases');
+
+-- Returns the relation, unless its size needs a report that was not provided.
+CREATE FUNCTION howdah.measurable(files jsonb, relation regclass) RETURNS regclass
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.provided('files') WHERE files IS NULL AND howdah.is_distributed(howdah.relation_of('pg_class', relation));
+    RETURN relation;
+END $$;
+
+-- These are called in place of the built-in functions, which is why they have those names.
 CREATE FUNCTION howdah.pg_relation_size(files jsonb, relation regclass, fork text DEFAULT 'main') RETURNS bigint LANGUAGE sql
-RETURN coalesce((files #>> ARRAY[relation::oid::text, fork])::bigint, pg_relation_size(relation, fork));
+RETURN coalesce((files #>> ARRAY[relation::oid::text, fork])::bigint, pg_relation_size(howdah.measurable(files, relation), fork));
 
 CREATE FUNCTION howdah.pg_table_size(files jsonb, relation regclass) RETURNS bigint LANGUAGE sql
-RETURN coalesce(howdah.size_of_parts(files, relation, '^(table|toast)'), pg_table_size(relation));
+RETURN coalesce(howdah.size_of_parts(files, relation, '^(table|toast)'), pg_table_size(howdah.measurable(files, relation)));
 
 CREATE FUNCTION howdah.pg_indexes_size(files jsonb, relation regclass) RETURNS bigint LANGUAGE sql
-RETURN coalesce(howdah.size_of_parts(files, relation, '^index'), pg_indexes_size(relation));
+RETURN coalesce(howdah.size_of_parts(files, relation, '^index'), pg_indexes_size(howdah.measurable(files, relation)));
 
 CREATE FUNCTION howdah.pg_total_relation_size(files jsonb, relation regclass) RETURNS bigint LANGUAGE sql
-RETURN coalesce(howdah.size_of_parts(files, relation, ''), pg_total_relation_size(relation));
+RETURN coalesce(howdah.size_of_parts(files, relation, ''), pg_total_relation_size(howdah.measurable(files, relation)));
 
 CREATE FUNCTION howdah.report_databases() RETURNS jsonb LANGUAGE sql STABLE
 RETURN (SELECT coalesce(jsonb_object_agg(datname, pg_database_size(oid)), '{}') FROM pg_database

@@ -1,4 +1,4 @@
--- Which objects clients must not see in the catalogs. The planner's hiding.rs filters each catalog by these.
+-- Which objects clients must not see in the catalogs. disguises.sql filters each catalog by these.
 --
 -- PostgreSQL inlines them, so they cost one index probe for a look-up and one hash table for a scan. They are not views,
 -- because pg_dump forbids itself all but the system's own.
@@ -73,8 +73,7 @@ BEGIN
                                                               AND relnamespace <> 'pg_catalog'::regnamespace) IS TRUE;
 END $$;
 
--- The planner cannot see into functions and DO blocks. So the views through which such code usually lists a schema leave
--- hidden objects out by themselves. The catalogs' own tables cannot be made to.
+-- These views leave hidden objects out by themselves, whoever reads them. The catalogs' own tables cannot be made to.
 DO $$
 DECLARE
     view record;
@@ -91,6 +90,7 @@ BEGIN
         GROUP BY c.oid
     LOOP
         EXECUTE format('CREATE OR REPLACE VIEW %s AS SELECT * FROM (%s) every_row WHERE (%s) IS NOT TRUE',
-                       view.name, rtrim(pg_get_viewdef(view.name), ';'), view.is_hidden);
+                       view.name, replace(rtrim(pg_get_viewdef(view.name), ';'), 'p.prosrc', 'howdah.as_given(p.prosrc)'),
+                       view.is_hidden);
     END LOOP;
 END $$;

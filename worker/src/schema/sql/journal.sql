@@ -156,7 +156,10 @@ BEGIN
                 PERFORM howdah.follow_at_once(object.relation) WHERE mode IN ('statement', 'block');
             END IF;
         END IF;
-        IF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN
+        PERFORM howdah.check_names_no_stand_in(object.relation) WHERE object.kind IN ('v', 'm');
+        IF tag IN ('CREATE FUNCTION', 'CREATE PROCEDURE') THEN
+            PERFORM howdah.rewrite_function(object.objid, howdah.mode());
+        ELSIF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN
             replacement := howdah.empty_definition(object.relation);
             PERFORM set_config('howdah.created', object.relation::text, true);
         ELSIF tag = 'CREATE TABLE' AND temporary THEN

@@ -53,3 +53,13 @@ BEGIN
     END IF;
     RETURN family;
 END $$;
+
+-- A statement that waits for a shard goes on with whatever has that name afterwards, and so must not have chosen it by
+-- a column that is no longer the key. This is the co-location in which the table's name had such a key when the
+-- transaction first changed the schema. It leaves a new key of the same table to the coordinator.
+CREATE FUNCTION howdah.confusable_colocation(shell oid, key_name name) RETURNS bigint LANGUAGE sql STABLE
+RETURN (SELECT former.colocation
+        FROM jsonb_to_record(nullif(current_setting('howdah.former_keys', true), '')::jsonb -> shell::regclass::text)
+                 former ("table" oid, number int2, name name, colocation bigint)
+        JOIN pg_attribute a ON (a.attrelid, a.attname) = (shell, former.name)
+        WHERE former.name <> key_name AND (former.table, former.number) <> (shell, a.attnum));

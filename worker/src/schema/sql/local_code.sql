@@ -102,14 +102,25 @@ BEGIN
     RETURN (SELECT result FROM howdah.local_code WHERE kind = wanted_kind AND object = wanted);
 END $$;
 
+-- Every schema change takes these digests of all stored code. Printing a definition would lock the tables that it names,
+-- so they are made from the stored trees, and from the names that a printed one would have.
+CREATE FUNCTION howdah.names_used(catalog regclass, object oid) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT string_agg(concat(pg_identify_object_as_address(d.refclassid, d.refobjid, d.refobjsubid), (
+                       SELECT array_agg(enumlabel ORDER BY e.oid) FROM pg_type t, pg_enum e
+                       WHERE d.refclassid = 'pg_type'::regclass AND t.oid = d.refobjid AND enumtypid IN (t.oid, t.typelem))),
+                   ',' ORDER BY d.refclassid, d.refobjid, d.refobjsubid)
+            FROM pg_depend d WHERE (d.classid, d.objid) = (catalog, object));
+END $$;
+
 -- Changes whenever a statement that names the relation may have to be rewritten differently.
 CREATE FUNCTION howdah.relation_state(relation oid) RETURNS text LANGUAGE sql STABLE
 RETURN concat(relation::regclass, howdah.local_result('view', relation) - 'text',
               (SELECT ROW(t.key, t.colocation, ARRAY(SELECT id FROM howdah.global_indexes(t.relation) ORDER BY id))
                FROM howdah.tables t WHERE t.relation = relation_state.relation),
-              ARRAY(SELECT concat(attname, pg_get_expr(adbin, adrelid), attidentity,
+              ARRAY(SELECT concat(attname, adbin, CASE WHEN atthasdef THEN howdah.names_used('pg_attrdef', d.oid) END, attidentity,
                                   CASE WHEN attidentity <> '' THEN pg_get_serial_sequence(relation::regclass::text, attname) END)
-                    FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+                    FROM pg_attribute LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum)
                     WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped ORDER BY attnum));
 
 -- A view's copies are made with its owner's rights, and so they need the schemas that it names.
@@ -145,20 +156,23 @@ BEGIN
                       FROM unnest(ARRAY(SELECT relation FROM howdah.tables) || views) r);
     END IF;
     RETURN QUERY
-    SELECT 'function', p.oid, md5(concat(p, pg_get_function_sqlbody(p.oid), d, functions, relations))
+    SELECT 'function', p.oid, md5(concat(p, howdah.names_used('pg_proc', p.oid), d, functions, relations))
     FROM howdah.declarations d JOIN pg_proc p ON p.oid = d.function
     UNION ALL
     SELECT 'view', c.oid, md5(concat(
-               c.oid::regclass, c.relowner, c.relacl, c.reloptions, pg_get_viewdef(c.oid), functions, c.relhasrules,
+               c.oid::regclass, c.relowner, c.relacl, c.reloptions, functions, c.relhasrules,
+               (SELECT concat(r.ev_action, howdah.names_used('pg_rewrite', r.oid)) FROM pg_rewrite r
+                WHERE r.ev_class = c.oid AND r.ev_type = '1'),
                howdah.may_be_copied(c, below), (SELECT nspacl FROM pg_namespace WHERE oid = c.relnamespace),
-               ARRAY(SELECT ROW(a.attname, a.attacl, pg_get_expr(d.adbin, d.adrelid))
+               ARRAY(SELECT ROW(a.attname, a.attacl, d.adbin, howdah.names_used('pg_attrdef', d.oid))
                      FROM pg_attribute a LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum)
                      WHERE a.attrelid = c.oid ORDER BY a.attnum),
-               ARRAY(SELECT pg_get_triggerdef(t.oid) FROM pg_trigger t WHERE t.tgrelid = c.oid ORDER BY t.oid),
+               ARRAY(SELECT concat(t, howdah.names_used('pg_trigger', t.oid)) FROM pg_trigger t
+                     WHERE t.tgrelid = c.oid ORDER BY t.oid),
                ARRAY(SELECT howdah.relation_state(r) FROM unnest(below) r ORDER BY r)))
     FROM pg_class c, array_remove(howdah.reached(c.oid, false), c.oid) below WHERE c.oid = ANY (views)
     UNION ALL
-    SELECT 'policy', p.oid, md5(concat(p.polname, howdah.policy_clauses(p), functions,
+    SELECT 'policy', p.oid, md5(concat(p.polname, p.polqual, p.polwithcheck, howdah.names_used('pg_policy', p.oid), functions,
                                        ARRAY(SELECT howdah.relation_state(r) FROM unnest(named) r ORDER BY r)))
     FROM pg_policy p, LATERAL (
         SELECT array_agg(DISTINCT d.refobjid) FILTER (WHERE d.refclassid = 'pg_class'::regclass),
@@ -176,8 +190,8 @@ BEGIN
                 'path', howdah.declared_path(p), 'name', p.proname, 'language', l.lanname,
                 'arguments', coalesce(p.proargnames, '{}'),
                 'colocation', (SELECT colocation FROM howdah.tables WHERE relation = d.peer),
-                'body', coalesce(regexp_replace(regexp_replace(pg_get_function_sqlbody(p.oid), '^RETURN', 'SELECT'),
-                                                '^BEGIN ATOMIC(.*)END$', '\1'), p.prosrc))
+                'body', coalesce(regexp_replace(regexp_replace(howdah.pg_get_function_sqlbody(p.oid), '^RETURN', 'SELECT'),
+                                                '^BEGIN ATOMIC(.*)END$', '\1'), howdah.as_given(p.prosrc)))
             FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang JOIN howdah.declarations d ON d.function = p.oid
             WHERE p.oid = object)
         WHEN 'view' THEN (
@@ -192,26 +206,38 @@ BEGIN
         END;
 END $$;
 
+CREATE FUNCTION howdah.current_code() RETURNS howdah.local_code[] LANGUAGE sql STABLE
+RETURN ARRAY(SELECT ROW(s.*, NULL)::howdah.local_code FROM howdah.stored_code() s);
+
+CREATE FUNCTION howdah.is_recorded(current howdah.local_code[]) RETURNS boolean LANGUAGE sql STABLE
+RETURN NOT EXISTS (SELECT FROM unnest(current) c FULL JOIN howdah.local_code l USING (kind, object, fingerprint)
+                   WHERE c.kind IS NULL OR l.kind IS NULL);
+
 -- Records the results of the last round, and returns the objects that are stale now. One's result can outdate another's.
+--
+-- A transaction that changes the records excludes those that install copies from them. Each looks first which of the
+-- two it is, because two that took the weaker lock before the stronger would deadlock.
 CREATE FUNCTION howdah.stale_code(key text, results jsonb) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     current howdah.local_code[];
 BEGIN
     PERFORM howdah.check_key(key);
-    INSERT INTO howdah.local_code SELECT * FROM jsonb_populate_recordset(NULL::howdah.local_code, results)
-    ON CONFLICT (kind, object) DO UPDATE SET fingerprint = excluded.fingerprint, result = excluded.result;
-    DELETE FROM howdah.declarations WHERE NOT EXISTS (SELECT FROM pg_proc WHERE oid = function);
-    current := ARRAY(SELECT ROW(s.*, NULL)::howdah.local_code FROM howdah.stored_code() s);
-    IF NOT EXISTS (SELECT FROM unnest(current) c FULL JOIN howdah.local_code l USING (kind, object, fingerprint)
-                   WHERE c.kind IS NULL OR l.kind IS NULL) THEN
+    IF results <> '[]' THEN
+        INSERT INTO howdah.local_code SELECT * FROM jsonb_populate_recordset(NULL::howdah.local_code, results)
+        ON CONFLICT (kind, object) DO UPDATE SET fingerprint = excluded.fingerprint, result = excluded.result;
+    ELSIF howdah.is_recorded(howdah.current_code()) THEN
+        -- What another transaction records meanwhile is current too, but for what this one has changed.
+        LOCK TABLE howdah.local_code IN ROW EXCLUSIVE MODE;
+    ELSE
+        LOCK TABLE howdah.local_code IN SHARE ROW EXCLUSIVE MODE;
+    END IF;
+    current := howdah.current_code();
+    IF howdah.is_recorded(current) THEN
         RETURN '[]';
     END IF;
-    -- Another transaction must not record what it made of a definition that this one replaces.
-    IF results = '[]' THEN
-        LOCK TABLE howdah.local_code IN SHARE ROW EXCLUSIVE MODE;
-        current := ARRAY(SELECT ROW(s.*, NULL)::howdah.local_code FROM howdah.stored_code() s);
-    END IF;
+    LOCK TABLE howdah.local_code IN SHARE ROW EXCLUSIVE MODE;
+    DELETE FROM howdah.declarations WHERE NOT EXISTS (SELECT FROM pg_proc WHERE oid = function);
     DELETE FROM howdah.local_code WHERE (kind, object) NOT IN (SELECT kind, object FROM unnest(current));
     RETURN to_jsonb(ARRAY(
         SELECT howdah.describe_code(kind, object)

@@ -7,9 +7,12 @@ BEGIN
     PERFORM set_config('howdah.provided_' || topic, value::text, true);
 END $$;
 
+CREATE FUNCTION howdah.provided_if_any(topic text) RETURNS jsonb LANGUAGE sql STABLE
+RETURN nullif(current_setting('howdah.provided_' || topic, true), '')::jsonb;
+
 CREATE FUNCTION howdah.provided(topic text) RETURNS jsonb LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    value jsonb := nullif(current_setting('howdah.provided_' || topic, true), '');
+    value jsonb := howdah.provided_if_any(topic);
 BEGIN
     IF value IS NULL THEN
         PERFORM howdah.refuse('the views and functions that describe the cluster cannot be used from inside a function',

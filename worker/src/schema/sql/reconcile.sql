@@ -134,19 +134,42 @@ BEGIN
     EXECUTE array_to_string(statements, '; ');
 END $$;
 
+-- PostgreSQL cannot change the expression of a virtual column while its table has a check. This drops those that keep
+-- rows in their shards, if it has to, and returns the statements that restore them.
+CREATE FUNCTION howdah.lift_placement_checks(shell oid, model oid) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    drops text[];
+    additions text[];
+BEGIN
+    IF EXISTS (SELECT FROM howdah.columns want JOIN howdah.columns have USING (number)
+               WHERE (want.relation, have.relation, have.generated) = (shell, model, 'v') AND want.expression <> have.expression) THEN
+        SELECT array_agg(format('ALTER TABLE %s DROP CONSTRAINT howdah_hash', s.shard::regclass)),
+               array_agg(format('ALTER TABLE %s ADD CONSTRAINT howdah_hash %s', s.shard::regclass, pg_get_constraintdef(c.oid)))
+        INTO drops, additions
+        FROM howdah.leaves(shell) leaf JOIN howdah.shards s ON s.relation = leaf
+        JOIN pg_constraint c ON (c.conrelid, c.conname) = (s.shard, 'howdah_hash');
+        PERFORM howdah.execute(drops) WHERE drops IS NOT NULL;
+    END IF;
+    RETURN additions;
+END $$;
+CALL howdah.make_exact('howdah.lift_placement_checks');
+
 CREATE FUNCTION howdah.reconcile_columns(shell oid, conversions jsonb, fills jsonb, path text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     model oid := howdah.model_shard(shell);
     renames text[] := howdah.column_renames(shell, model);
     layout text[];
+    checks text[];
 BEGIN
     PERFORM howdah.on_shards(shell, renames);
     layout := howdah.column_layout(shell, model, conversions, fills);
     PERFORM howdah.on_shards(shell, layout, path);
     PERFORM howdah.break_seals(howdah.leaves(shell)) WHERE cardinality(renames || layout) > 0;
     PERFORM howdah.on_shards(shell, howdah.unproven_not_nulls(shell, model));
+    checks := howdah.lift_placement_checks(shell, model);
     PERFORM howdah.on_shards(shell, howdah.column_properties(shell, model), path);
+    PERFORM howdah.execute(checks) WHERE checks IS NOT NULL;
 END $$;
 
 -- The touched relations and the tables at the other end of their foreign keys.

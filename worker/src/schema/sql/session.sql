@@ -54,14 +54,20 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     WHERE t.oid >= 16384 AND n.nspname !~ '^(howdah$|howdah_shard_|pg_temp_)'
 $$;
 
+-- synchronous_commit is kept on, and shows what the session has set.
+CREATE FUNCTION howdah.current_setting(name text, missing_ok boolean DEFAULT false) RETURNS text LANGUAGE sql STABLE PARALLEL SAFE
+RETURN coalesce(CASE WHEN lower(name) = 'synchronous_commit' AND current_setting('synchronous_commit') = 'on'
+                     THEN nullif(current_setting('howdah.synchronous_commit', true), '') END,
+                current_setting(name, missing_ok));
+
 -- The named settings, and with `reads_all` every one that the session has assigned. It has no SET clause, which would
 -- hide the session's own search_path. A last row says that the connection listens.
 CREATE FUNCTION howdah.read_settings(names text[], reads_all boolean)
 RETURNS TABLE (name text, value text, is_assigned boolean) LANGUAGE sql STABLE
 BEGIN ATOMIC
-    SELECT name, current_setting(name, true), strpos(name, '.') > 0 FROM unnest(names) name
+    SELECT name, current_setting(name, true), strpos(name, '.') > 0 FROM unnest(names || howdah.noted_setting_names()) name
     UNION ALL
-    SELECT name, current_setting(name), true FROM pg_settings WHERE reads_all AND source = 'session'
+    SELECT name, howdah.current_setting(name), true FROM pg_settings WHERE reads_all AND source = 'session'
     UNION ALL
     SELECT 'listen', NULL, false WHERE EXISTS (SELECT FROM pg_listening_channels());
 END;

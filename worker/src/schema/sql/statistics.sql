@@ -94,10 +94,12 @@ BEGIN
 END $$;
 
 CREATE FUNCTION howdah.provided_statistics() RETURNS TABLE (
-    relation oid, number int2, rows float8, width float8, nulls float8, "values" float8, common text[], shares real[]
+    relation oid, number int2, rows float8, width float8, nulls float8, "values" float8, common text[], shares real[],
+    quantiles float8[]
 ) LANGUAGE sql STABLE BEGIN ATOMIC
-    SELECT * FROM jsonb_to_recordset(howdah.provided('statistics'))
-        AS (relation oid, number int2, rows float8, width float8, nulls float8, "values" float8, common text[], shares real[]);
+    SELECT * FROM jsonb_to_recordset(CASE WHEN EXISTS (SELECT FROM howdah.tables) THEN howdah.provided('statistics') END)
+        AS (relation oid, number int2, rows float8, width float8, nulls float8, "values" float8, common text[], shares real[],
+            quantiles float8[]);
 END;
 
 CREATE VIEW pg_catalog.howdah_statistics AS
@@ -116,16 +118,25 @@ EXCEPTION WHEN data_exception OR integrity_constraint_violation THEN
     RETURN false;
 END $$;
 
+-- The values of a type that stand at these positions, where each is a number or the seconds since 1970.
+CREATE FUNCTION howdah.values_at(positions float8[], type oid) RETURNS text[] LANGUAGE sql STABLE
+RETURN ARRAY(SELECT CASE WHEN typcategory = 'D' THEN (to_timestamp(place) AT TIME ZONE 'UTC')::text || '+00'
+                         WHEN type IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype) THEN place::numeric(40)::text
+                         ELSE place::text END
+             FROM unnest(positions) WITH ORDINALITY p (place, n), pg_type WHERE oid = type ORDER BY n);
+
 -- The rows of pg_stats for distributed tables. As there, a count of values that grows with the table is a negative share.
 CREATE FUNCTION howdah.column_statistics() RETURNS TABLE (
     schemaname name, tablename name, attname name, inherited boolean, null_frac real, avg_width int, n_distinct real,
-    common text, type oid, most_common_freqs real[]
+    most_common_vals text, type oid, most_common_freqs real[], histogram_bounds text
 ) LANGUAGE sql STABLE BEGIN ATOMIC
     SELECT n.nspname, c.relname, a.attname, c.relkind = 'p', s.nulls, s.width,
            CASE WHEN s.values > 0.1 * s.rows THEN -least(s.values / greatest(s.rows, 1), 1) ELSE s.values END,
-           CASE WHEN has_values THEN s.common::text END, a.atttypid, CASE WHEN has_values THEN s.shares END
+           CASE WHEN has_values THEN s.common::text END, a.atttypid, CASE WHEN has_values THEN s.shares END,
+           -- PostgreSQL makes none for a column of so few values that all can be common.
+           CASE WHEN s.values > current_setting('default_statistics_target')::int AND howdah.are_values(bounds, a.atttypid) THEN bounds::text END
     FROM howdah.provided_statistics() s JOIN pg_attribute a ON (a.attrelid, a.attnum) = (s.relation, s.number)
     JOIN pg_class c ON c.oid = s.relation JOIN pg_namespace n ON n.oid = c.relnamespace,
-    howdah.are_values(s.common, a.atttypid) has_values
+    howdah.are_values(s.common, a.atttypid) has_values, howdah.values_at(s.quantiles, a.atttypid) bounds
     WHERE howdah.is_distributed(s.relation) AND NOT a.attisdropped;
 END;

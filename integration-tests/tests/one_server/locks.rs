@@ -1,0 +1,97 @@
+//! DDL waits for, and deadlocks with, only what it would on one server.
+
+use super::await_waiters;
+use howdah_integration_tests::{Cluster, Connection};
+
+const SCHEMA: &str = "
+    SET citus.shard_count = 2;
+    CREATE TABLE films (film int PRIMARY KEY, title text DEFAULT 'none');
+    CREATE TABLE customers (customer int PRIMARY KEY, name text DEFAULT 'none');
+    CREATE TABLE rentals (customer int REFERENCES customers, film int REFERENCES films, id serial);
+    SELECT create_reference_table('films'), create_distributed_table('customers', 'customer'),
+           create_distributed_table('rentals', 'customer');
+    CREATE VIEW watched AS SELECT customer, name, title FROM rentals JOIN customers USING (customer) JOIN films USING (film);
+    CREATE FUNCTION rented(who int) RETURNS bigint LANGUAGE sql AS 'SELECT count(*) FROM rentals WHERE customer = who';
+    SELECT create_distributed_function('rented(int)', 'who');
+    INSERT INTO customers SELECT generate_series(1, 10)";
+
+pub async fn check(cluster: &Cluster) {
+    let (mut one, mut other, mut observer) =
+        (cluster.connect().await, cluster.connect().await, cluster.connect().await);
+    one.execute(SCHEMA).await;
+
+    one.execute("BEGIN; ALTER TABLE films ADD UNIQUE (title)").await;
+    other.execute("CREATE INDEX ON customers (name); CREATE TABLE unrelated (n int)").await;
+    one.execute("COMMIT").await;
+
+    ddl_that_outdates_one_view_takes_turns(&mut one, &mut other, &mut observer).await;
+    a_load_and_ddl_take_turns(&mut one, &mut other, &mut observer).await;
+    a_waiting_statement_follows_a_new_key(&mut one, &mut other, &mut observer).await;
+}
+
+/// Each needs the other's table to copy the view again. A reader of both holds them back until they start together.
+async fn ddl_that_outdates_one_view_takes_turns(
+    one: &mut Connection,
+    other: &mut Connection,
+    observer: &mut Connection,
+) {
+    observer.execute("BEGIN; LOCK films, customers IN ACCESS SHARE MODE").await;
+    let start = async {
+        await_waiters(observer, 2).await;
+        observer.execute("COMMIT").await;
+    };
+    tokio::join!(
+        one.execute("ALTER TABLE films ADD year int"),
+        other.execute("ALTER TABLE customers ADD age int"),
+        start
+    );
+    assert_eq!(one.value("SELECT count(*) FROM watched").await, "0");
+}
+
+/// The load has a shard in one group when the DDL comes, and needs one in the other only later.
+async fn a_load_and_ddl_take_turns(loader: &mut Connection, other: &mut Connection, observer: &mut Connection) {
+    loader
+        .execute("CREATE TABLE loaded (k int); SELECT create_distributed_table('loaded', 'k', shard_count => 4)")
+        .await;
+    let rows: String = (1..100).map(|key| format!("{key}\n")).collect();
+    loader.execute("BEGIN").await;
+    loader.copy_in("COPY loaded FROM STDIN", [].into_iter()).await.unwrap();
+    // A transaction that has run before cannot give way.
+    other.execute("BEGIN; SELECT 1").await;
+    let load = async {
+        await_waiters(observer, 1).await;
+        let answer = loader.copy_in("COPY loaded FROM STDIN", [rows.as_bytes()].into_iter()).await.unwrap();
+        assert!(answer.error.is_none(), "{:?}", answer.error);
+        loader.execute("COMMIT").await;
+    };
+    tokio::join!(other.execute("CREATE INDEX ON loaded (k); COMMIT"), load);
+}
+
+/// In the same co-location, the new table's shards would have the names of the old ones.
+async fn a_waiting_statement_follows_a_new_key(
+    one: &mut Connection,
+    other: &mut Connection,
+    observer: &mut Connection,
+) {
+    let make = |name: &str, key: &str| {
+        format!(
+            "CREATE TABLE {name} (a int, b int); SELECT create_distributed_table('{name}', '{key}');
+             INSERT INTO {name} SELECT a, b FROM generate_series(1, 8) a, generate_series(1, 8) b"
+        )
+    };
+    one.execute(&format!("{}; {}", make("pairs", "a"), make("others", "b"))).await;
+    for swap in [
+        "DROP TABLE pairs; ALTER TABLE others RENAME TO pairs",
+        "ALTER TABLE pairs RENAME a TO c; ALTER TABLE pairs RENAME b TO a",
+    ] {
+        assert_eq!(one.error(swap).await.code, "0A000", "{swap}");
+    }
+    let count = "SELECT count(*) FROM pairs WHERE a = 1";
+    assert_eq!(other.value(count).await, "8");
+    one.execute("BEGIN; DROP TABLE pairs").await;
+    let replace = async {
+        await_waiters(observer, 1).await;
+        one.execute(&format!("{}; COMMIT", make("pairs", "b"))).await;
+    };
+    assert_eq!(tokio::join!(other.value(count), replace).0, "8");
+}
