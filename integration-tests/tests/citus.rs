@@ -72,7 +72,6 @@ const MOVEMENT: &[&str] = &[
     "citus_split_shard_by_split_points(1, ARRAY['0'], ARRAY[1, 2], 'force_logical')",
     "isolate_tenant_to_new_shard('orders', 7, 'CASCADE')",
     "isolate_tenant_to_new_shard('three', 'seven')",
-    "citus_create_restore_point('now')",
 ];
 
 async fn check_refusals(session: &mut Connection) {

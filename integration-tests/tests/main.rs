@@ -1,6 +1,7 @@
 //! All tests over real processes. They are one binary, because each binary takes long to link.
 
 mod aggregates;
+mod backups;
 mod catalogs;
 mod check;
 mod citus;

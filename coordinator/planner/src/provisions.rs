@@ -29,6 +29,8 @@ pub enum Provision {
     Snapshot,
     /// The outcome of `run_command_on_workers` with these arguments, which are SQL.
     Command(String),
+    /// A new restore point, with the name that these arguments give.
+    RestorePoint(String),
     /// What each group finds of the table that this SQL names.
     Inspection(String),
 }
@@ -75,6 +77,7 @@ impl Provision {
             Provision::Figures(figures) => &figures.catalog,
             Provision::Snapshot => "snapshot",
             Provision::Command(_) => "commands",
+            Provision::RestorePoint(_) => "restore_points",
             Provision::Inspection(_) => "inspection",
         }
     }
@@ -125,6 +128,7 @@ fn of_call(call: &FuncCall, query: &Query) -> Result<Vec<Provision>, PlanError> 
     };
     let ([name] | ["pg_catalog", name]) = strings(&call.funcname)[..] else { return Ok(Vec::new()) };
     Ok(match (name, NEEDS.iter().find(|(known, _)| *known == name)) {
+        ("citus_create_restore_point", _) => vec![Provision::RestorePoint(arguments(name)?)],
         ("howdah_problems", _) => vec![Provision::Layout, Provision::Inspection(arguments(name)?)],
         ("run_command_on_workers", _) => vec![Provision::Layout, Provision::Command(arguments(name)?)],
         (_, Some((_, needs))) => needs.to_vec(),

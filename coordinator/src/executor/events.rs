@@ -5,6 +5,7 @@ use super::flight::take_message;
 use crate::link::LeaseId;
 use crate::registry::Interrupt;
 use bytes::BufMut;
+use howdah_common::error::SqlResult;
 use howdah_common::frame::backend;
 use howdah_common::ids::SchemaVersion;
 use howdah_proto::tasks::Event;
@@ -64,6 +65,20 @@ impl Executor {
                 self.leases.cancel_busy();
             }
             None => {}
+        }
+    }
+
+    /// Waits for the coordinator's own work, which a cancel or a timeout drops.
+    pub async fn unless_interrupted<T>(&mut self, work: impl Future<Output = SqlResult<T>>) -> SqlResult<T> {
+        let mut work = Box::pin(work);
+        loop {
+            if let Some(interrupt) = self.attempt.interrupt {
+                return Err(super::faults::interruption(interrupt));
+            }
+            tokio::select! {
+                outcome = &mut work => return outcome,
+                () = self.await_event(true) => {}
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! Gathers what a statement needs to know of the whole cluster, and hands it to the home group.
 
 use super::calls::{other_groups, unexpected};
-use super::worker_command;
+use super::{restore_point, worker_command};
 use crate::executor::{Call, Executor, Formats, Origin, Work, statement};
 use howdah_common::catalog::Distribution;
 use howdah_common::error::SqlResult;
@@ -20,7 +20,7 @@ pub async fn provide_metadata(
     will_run: bool,
 ) -> SqlResult<()> {
     let groups = executor.groups();
-    let mut commands = Map::new();
+    let (mut commands, mut points) = (Map::new(), Map::new());
     for provision in provisions {
         let (function, value) = match provision {
             Provision::Layout => ("provide", layout(executor)),
@@ -40,6 +40,11 @@ pub async fn provide_metadata(
                 ("provide_figures", listed(gather(executor, &groups, call).await?))
             }
             Provision::Snapshot | Provision::Command(_) | Provision::Inspection(_) if !will_run => continue,
+            Provision::RestorePoint(_) if !will_run => continue,
+            Provision::RestorePoint(arguments) => {
+                points.extend(restore_point::create(executor, arguments, parameters).await?);
+                ("provide", json!(points))
+            }
             Provision::Snapshot => ("provide", json!(executor.export_snapshot().await?)),
             Provision::Command(arguments) => {
                 let Some(command) = first_argument(executor, arguments, parameters).await? else { continue };
@@ -77,7 +82,12 @@ fn listed(answers: BTreeMap<GroupId, Value>) -> Value {
 }
 
 async fn first_argument(executor: &mut Executor, sql: &str, parameters: &[Parameter]) -> SqlResult<Option<String>> {
-    let query = statement(&format!("SELECT howdah.first_argument({sql})"), parameters, &Formats::default(), 0);
+    evaluate(executor, &format!("howdah.first_argument({sql})"), parameters).await
+}
+
+/// An expression with parts of the client's statement, in the home group.
+pub async fn evaluate(executor: &mut Executor, sql: &str, parameters: &[Parameter]) -> SqlResult<Option<String>> {
+    let query = statement(&format!("SELECT {sql}"), parameters, &Formats::default(), 0);
     let replies = executor.collect_work(vec![Work::new(GroupId::HOME, Origin::Fragment, vec![query]).opaque()]).await?;
     Ok(replies.into_iter().flat_map(|reply| reply.rows).flatten().next().flatten())
 }

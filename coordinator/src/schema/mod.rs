@@ -18,6 +18,7 @@ mod partitions;
 mod reading;
 mod reference;
 mod relations;
+mod restore_point;
 mod rewrites;
 mod roles;
 mod rows;

@@ -39,6 +39,7 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "figures",
     "citus",
     "citus_metadata",
+    "restore_points",
     "distribution_calls",
     "drift",
     "inspection",

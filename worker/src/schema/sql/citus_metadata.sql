@@ -183,8 +183,3 @@ BEGIN
                        format('BEGIN PERFORM howdah.refuse_movement(%L); END', f.name));
     END LOOP;
 END $$;
-
-CREATE FUNCTION pg_catalog.citus_create_restore_point(name text) RETURNS pg_lsn LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM howdah.refuse('restore points are not supported', 'Back the cluster up with pg_dump.');
-END $$;
