@@ -6,6 +6,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .message_attribute("howdah.tasks.Stamp", "#[derive(PartialOrd, Ord)]")
         .message_attribute("howdah.tasks.Transaction", "#[derive(PartialOrd, Ord)]")
         .boxed("howdah.tasks.Request.kind.task")
+        .boxed("howdah.tasks.Event.handback")
         .bytes(".")
         .compile_fds(protox::compile(files, ["."])?)?;
     Ok(())

@@ -4,6 +4,7 @@ mod backup;
 mod check;
 mod cluster;
 mod distribution;
+mod standbys;
 mod status;
 mod up;
 
@@ -25,6 +26,10 @@ enum Command {
     Worker(howdah_worker::Config),
     /// Show the coordinators and workers of a running cluster
     Status(status::Arguments),
+    /// Make a standby its group's primary, with no statement lost
+    Switchover(standbys::Switchover),
+    /// Take a standby out of its group
+    RemoveStandby(standbys::Removal),
     /// Verify a database's shards, reference copies and global indexes. Exits with 3 if any is damaged
     Check(check::Arguments),
     /// Back up a running cluster, and manage its backups and restore points
@@ -46,6 +51,8 @@ fn main() -> ExitCode {
         Command::Coordinator(config) => howdah_coordinator::run(config).map(ended),
         Command::Worker(config) => howdah_worker::run(config).map(ended),
         Command::Status(arguments) => block_on(status::run(arguments)),
+        Command::Switchover(arguments) => block_on(standbys::switch_over(arguments)),
+        Command::RemoveStandby(arguments) => block_on(standbys::remove(arguments)),
         Command::Check(arguments) => block_on(check::run(arguments)),
         Command::Backup(arguments) => block_on(backup::run(arguments)),
         Command::Restore(arguments) => block_on(backup::restore::run(arguments)),

@@ -3,7 +3,7 @@
 use crate::cluster::Cluster;
 use anyhow::Context;
 use comfy_table::{Table, presets};
-use howdah_client::admin::ClusterStatus;
+use howdah_client::admin::{ClusterStatus, Replication};
 use serde_json::json;
 use std::io::Write;
 use std::process::ExitCode;
@@ -42,6 +42,18 @@ fn as_json(status: &ClusterStatus) -> serde_json::Value {
         })
     });
     let workers = status.workers.iter().map(|worker| {
+        let replication = worker.replication.clone().unwrap_or_default();
+        let standbys = replication.standbys.iter().map(|standby| {
+            json!({
+                "name": standby.name,
+                "address": standby.address,
+                "zone": standby.zone,
+                "state": standby.state,
+                "is_reachable": standby.is_reachable,
+                "is_healthy": standby.is_healthy,
+                "lag_bytes": standby.lag_bytes,
+            })
+        });
         json!({
             "name": worker.name,
             "group": worker.group,
@@ -49,6 +61,10 @@ fn as_json(status: &ClusterStatus) -> serde_json::Value {
             "is_reachable": worker.is_reachable,
             "postgres_version": worker.postgres_version,
             "shard_count": worker.shard_count,
+            "zone": replication.zone,
+            "transition": replication.transition,
+            "stops_writes": replication.stops_writes,
+            "standbys": Vec::from_iter(standbys),
         })
     });
     json!({
@@ -72,18 +88,48 @@ fn as_tables(status: &ClusterStatus) -> String {
         [
             worker.name.clone(),
             worker.address.clone(),
-            if worker.is_reachable { "up" } else { "unreachable" }.into(),
+            match &worker.replication {
+                Some(Replication { transition: Some(transition), .. }) => transition,
+                _ if !worker.is_reachable => "unreachable",
+                Some(Replication { stops_writes: true, .. }) => "read-only",
+                _ => "up",
+            }
+            .into(),
             worker.group.to_string(),
             worker.shard_count.to_string(),
             worker.postgres_version.clone().unwrap_or_default(),
         ]
     });
     format!(
-        "{}\n\n{}\n\n Schema version {}",
+        "{}\n\n{}\n\n{} Schema version {}",
         table(["COORDINATOR", "ADDRESS", "STATE", "APPLIED"], coordinators),
         table(["WORKER", "ADDRESS", "STATE", "GROUP", "SHARDS", "POSTGRESQL"], workers),
+        standby_table(status).map(|table| table + "\n\n").unwrap_or_default(),
         status.schema_version
     )
+}
+
+fn standby_table(status: &ClusterStatus) -> Option<String> {
+    let groups = status.workers.iter().filter_map(|worker| Some((worker.group, worker.replication.as_ref()?)));
+    let standbys = groups.flat_map(|(group, replication)| replication.standbys.iter().map(move |it| (group, it)));
+    let rows = standbys.map(|(group, standby)| {
+        let state = match (standby.is_reachable, standby.is_healthy) {
+            (false, _) => "unreachable",
+            (true, false) => "catching up",
+            (true, true) => "up",
+        };
+        [
+            standby.name.clone(),
+            standby.address.clone(),
+            state.into(),
+            group.to_string(),
+            standby.zone.clone().unwrap_or_default(),
+            standby.state.clone(),
+            standby.lag_bytes.map(|bytes| format!("{bytes} B")).unwrap_or_default(),
+        ]
+    });
+    let mut rows = rows.peekable();
+    rows.peek().is_some().then(|| table(["STANDBY", "ADDRESS", "STATE", "GROUP", "ZONE", "REPLICATION", "LAG"], rows))
 }
 
 pub fn table<const COLUMNS: usize>(header: [&str; COLUMNS], rows: impl Iterator<Item = [String; COLUMNS]>) -> String {

@@ -4,12 +4,13 @@ use crate::Result;
 use crate::transport::{self, Transport};
 use howdah_proto::admin::admin_client::AdminClient;
 pub use howdah_proto::admin::{
-    CheckReport, ClusterStatus, Coordinator, DistributionCall, Problem, Shard, Table, Worker,
+    CheckReport, ClusterStatus, Coordinator, DistributionCall, Problem, Replication, Shard, Standby, Table, Worker,
 };
 use howdah_proto::admin::{
     CheckRequest, CreateReferenceTableRequest, DescribeDistributionRequest, DistributeTableRequest, ListShardsRequest,
     ListTablesRequest, StatusRequest,
 };
+pub use howdah_proto::failover::Switched;
 use howdah_proto::query::MESSAGE_LIMIT;
 
 /// How a table's shards are laid out.
@@ -26,7 +27,7 @@ pub enum Sharding<'a> {
 
 /// Tables are those of the URL's database, named as SQL names them: `orders`, `sales."Q1"`.
 #[derive(Clone)]
-pub struct Admin(AdminClient<Transport>);
+pub struct Admin(AdminClient<Transport>, Transport);
 
 impl Admin {
     /// Connects as [`Client::connect`](crate::Client::connect) does, but opens no SQL session. The first call checks the
@@ -36,7 +37,11 @@ impl Admin {
     }
 
     pub(crate) fn new(transport: Transport) -> Self {
-        Admin(AdminClient::new(transport).max_decoding_message_size(MESSAGE_LIMIT))
+        Admin(AdminClient::new(transport.clone()).max_decoding_message_size(MESSAGE_LIMIT), transport)
+    }
+
+    pub(crate) fn transport(&self) -> Transport {
+        self.1.clone()
     }
 
     pub async fn status(&self) -> Result<ClusterStatus> {

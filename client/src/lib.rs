@@ -17,6 +17,7 @@ pub mod backups;
 mod client;
 mod config;
 mod error;
+mod failover;
 mod row;
 mod session;
 mod tls;

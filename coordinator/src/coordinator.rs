@@ -72,7 +72,7 @@ impl Coordinator {
         Ok(Coordinator {
             id,
             peers: peers.collect::<anyhow::Result<_>>()?,
-            links: Links::new(identity.clone(), registry.clone()),
+            links: Links::new(identity.clone(), registry.clone(), catalog.watch()),
             identity,
             catalog,
             settled_here: Mutex::default(),
@@ -95,6 +95,7 @@ impl Coordinator {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
+        self.links.await_primary(group).await;
         let reply = call(self.links.client(group, &self.catalog.current())?).await;
         reply
             .map(Response::into_inner)

@@ -53,6 +53,7 @@ async fn serve(config: &Config, raft: &Handle) -> anyhow::Result<()> {
     let coordinator = Arc::new(Coordinator::new(config, identity, catalog.clone())?);
     let daemons = raft.spawn(serve_daemons(coordinator.clone(), config.listen));
     tokio::spawn(controller::backup::drive(coordinator.clone()));
+    tokio::spawn(controller::failover::drive(coordinator.clone()));
     tokio::spawn(transaction::watch_waits(coordinator.clone()));
     tokio::spawn(schema_view::settle_abandoned_changes(coordinator.clone()));
     tokio::spawn(statistics::keep_fresh(coordinator.clone()));

@@ -14,6 +14,8 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 pub struct ClusterOptions {
     pub workers: u32,
     pub coordinators: u32,
+    /// More for `howdah up`, such as `--standbys=1`.
+    pub flags: Vec<String>,
     /// Each is `name=value`.
     pub pg_settings: Vec<String>,
     /// For every daemon, such as `HOWDAH_LOG` or `FAILPOINTS`.
@@ -22,7 +24,13 @@ pub struct ClusterOptions {
 
 impl Default for ClusterOptions {
     fn default() -> Self {
-        ClusterOptions { workers: 2, coordinators: 1, pg_settings: Vec::new(), environment: Vec::new() }
+        ClusterOptions {
+            workers: 2,
+            coordinators: 1,
+            flags: Vec::new(),
+            pg_settings: Vec::new(),
+            environment: Vec::new(),
+        }
     }
 }
 
@@ -85,6 +93,7 @@ impl Cluster {
         command.args(["up", "--port=0", "--dir"]).arg(&self.directory);
         command.arg(format!("--workers={}", self.options.workers));
         command.arg(format!("--coordinators={}", self.options.coordinators));
+        command.args(&self.options.flags);
         command.args(self.options.pg_settings.iter().map(|setting| format!("--pg-setting={setting}")));
         command.envs(self.options.environment.iter().cloned()).stdout(Stdio::piped());
         let (pid, stdout) = self.spawn(command, &self.up_log());

@@ -10,6 +10,8 @@ pub mod backups {
     tonic::include_proto!("howdah.backups");
 }
 
+pub mod backlog;
+
 /// From workers to coordinators.
 pub mod cluster {
     tonic::include_proto!("howdah.cluster");
@@ -41,6 +43,9 @@ pub mod tasks {
     /// How many bytes a lease may have in flight in each direction, so that a slow client stalls nobody else.
     pub const WINDOW: u32 = 512 << 10;
 
+    /// The key in the metadata of a stream of tasks that is meant for a standby. Its value is the group.
+    pub const FOR_STANDBY: &str = "howdah-standby-of";
+
     /// Rows go to a scratch table in batches of about this size.
     pub const BATCH_BYTES: usize = 64 << 10;
 
@@ -65,6 +70,16 @@ pub mod sync {
 /// Between coordinators, around a cut-over.
 pub mod pauses {
     tonic::include_proto!("howdah.pauses");
+}
+
+/// Within a worker group, and from the coordinator that watches it.
+pub mod replication {
+    tonic::include_proto!("howdah.replication");
+}
+
+/// Switchovers, for clients.
+pub mod failover {
+    tonic::include_proto!("howdah.failover");
 }
 
 /// SQL, for clients.

@@ -1,11 +1,13 @@
 //! A worker's calls to the other daemons.
 
 use crate::Config;
+use crate::replication::{ReplicationConfig, WithoutStandby};
 use anyhow::{Context, bail};
 use howdah_common::ids::GroupId;
 use howdah_common::tls::NodeIdentity;
 use howdah_proto::cluster::cluster_client::ClusterClient;
 use howdah_proto::cluster::{GroupAddresses, GroupsRequest, RegisterRequest, Registration};
+use howdah_proto::replication::replication_client::ReplicationClient;
 use howdah_proto::tasks::worker_client::WorkerClient;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, HashMap};
@@ -20,7 +22,7 @@ pub struct Cluster {
     identity: NodeIdentity,
     coordinators: Vec<ClusterClient<Channel>>,
     /// By address.
-    workers: Mutex<HashMap<String, WorkerClient<Channel>>>,
+    workers: Mutex<HashMap<String, Channel>>,
 }
 
 impl Cluster {
@@ -30,10 +32,27 @@ impl Cluster {
     }
 
     /// Waits for as long as the coordinators have no quorum.
-    pub async fn register(&self, config: &Config, platform: HashMap<String, String>) -> anyhow::Result<Registration> {
+    pub async fn register(
+        &self,
+        config: &Config,
+        platform: HashMap<String, String>,
+        system_id: Option<u64>,
+    ) -> anyhow::Result<Registration> {
         let address = config.advertise.clone().unwrap_or_else(|| config.listen.to_string());
         self.identity.endpoint(&address)?;
-        let request = RegisterRequest { group: config.group, name: config.name.clone(), address, platform };
+        let ReplicationConfig { standby, zone, synchronous_standbys, failure } = config.replication.clone();
+        let request = RegisterRequest {
+            group: config.group,
+            name: config.name.clone(),
+            address,
+            platform,
+            zone,
+            system_id,
+            joins_as_standby: standby,
+            synchronous_standbys,
+            stops_writes: failure.without_standby.map(|policy| policy == WithoutStandby::StopWrites),
+            failure_timeout_milliseconds: failure.failure_timeout,
+        };
         for (attempt, coordinator) in self.coordinators.iter().cycle().enumerate() {
             match coordinator.clone().register(request.clone()).await {
                 Ok(registration) => return Ok(registration.into_inner()),
@@ -66,7 +85,10 @@ impl Cluster {
     }
 
     fn workers_at(&self, addresses: HashMap<u32, String>) -> anyhow::Result<BTreeMap<GroupId, WorkerClient<Channel>>> {
-        addresses.into_iter().map(|(group, at)| Ok((GroupId(group), self.worker_at(at)?))).collect()
+        addresses
+            .into_iter()
+            .map(|(group, at)| Ok((GroupId(group), WorkerClient::new(self.channel_to(&at)?))))
+            .collect()
     }
 
     /// A connection of its own, with no deadline, for a stream that must hold up no other call.
@@ -78,12 +100,16 @@ impl Cluster {
         Ok(self.identity.endpoint(address)?.connect().await?)
     }
 
-    fn worker_at(&self, address: String) -> anyhow::Result<WorkerClient<Channel>> {
+    pub fn replication_at(&self, address: &str) -> anyhow::Result<ReplicationClient<Channel>> {
+        self.channel_to(address).map(ReplicationClient::new)
+    }
+
+    fn channel_to(&self, address: &str) -> anyhow::Result<Channel> {
         let mut workers = self.workers.lock();
-        if !workers.contains_key(&address) {
-            workers.insert(address.clone(), WorkerClient::new(channel(&self.identity, &address)?));
+        if !workers.contains_key(address) {
+            workers.insert(address.into(), channel(&self.identity, address)?);
         }
-        Ok(workers[&address].clone())
+        Ok(workers[address].clone())
     }
 }
 

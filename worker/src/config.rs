@@ -1,6 +1,7 @@
 //! A worker's flags.
 
 use crate::postgres::supervisor::PostgresConfig;
+use crate::replication::ReplicationConfig;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -31,6 +32,8 @@ pub struct Config {
     /// How many threads relay tasks
     #[arg(long, default_value_t = howdah_common::daemon::default_threads())]
     pub threads: NonZeroUsize,
+    #[command(flatten)]
+    pub replication: ReplicationConfig,
     #[command(flatten)]
     pub postgres: PostgresConfig,
 }

@@ -6,26 +6,29 @@ pub mod commit;
 mod config;
 mod exchange;
 pub mod postgres;
+mod replication;
 pub mod schema;
 mod sealing;
 mod service;
 mod tasks;
 
 pub use config::Config;
+pub use replication::FailureConfig;
 
-use anyhow::Context;
 use cluster::Cluster;
 use commit::{Deciders, Gate};
 use howdah_common::ids::GroupId;
 use howdah_common::tls::NodeIdentity;
+use howdah_proto::cluster::Registration;
 use postgres::admin::{Admin, FIRST_DATABASE, PrepareError};
 use postgres::pool::Pool;
 use postgres::supervisor::Supervisor;
+use replication::{Keeper, Mandate, Member, Monitor, Site};
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use tokio::net::TcpListener;
 use tokio::sync::SetOnce;
-use tonic::transport::server::TcpIncoming;
+use tonic::service::Routes;
 
 /// What a worker's services share.
 struct Worker {
@@ -36,6 +39,11 @@ struct Worker {
     gate: Gate,
     deciders: Deciders,
     intakes: exchange::Intakes,
+    streams: tasks::Streams,
+    member: Arc<Member>,
+    mandate: Mandate,
+    monitor: Monitor,
+    freshness: replication::Freshness,
     /// The newest schema version that may have been committed here.
     schema_version: AtomicU64,
     /// Set once every transaction that was prepared before this start has been finished.
@@ -54,29 +62,32 @@ impl Worker {
 
 /// Runs a worker until SIGTERM or SIGINT.
 pub fn run(config: Config) -> anyhow::Result<()> {
-    howdah_common::daemon::run(config.threads, || async {
+    // This runtime only looks after PostgreSQL. The services have one of their own.
+    howdah_common::daemon::run(NonZeroUsize::MIN, || async {
         let stop = howdah_common::daemon::stop_signal()?;
         let identity = NodeIdentity::load(&config.tls_dir)?;
-        let supervisor = Supervisor::start(&config.dir, &config.postgres).await?;
+        let supervisor = Arc::new(Supervisor::open(&config.dir, &config.postgres).await?);
         let outcome = tokio::select! {
-            outcome = serve(&config, identity, &supervisor) => outcome,
+            outcome = replication::run(config, identity, supervisor.clone()) => outcome,
             () = stop => Ok(()),
         };
-        supervisor.stop().await;
-        outcome
+        outcome.and(supervisor.halt().await)
     })
 }
 
-async fn serve(config: &Config, identity: NodeIdentity, supervisor: &Supervisor) -> anyhow::Result<()> {
+/// Runs the services of a primary until its term ends, or those of a standby. Their tasks end with them.
+async fn serve(site: Site, registration: Registration, mandate: Mandate) -> anyhow::Result<()> {
+    let Site { config, identity, supervisor, member } = &site;
     let cluster = Cluster::new(identity.clone(), &config.coordinators)?;
     let (directory, port) = (supervisor.socket_directory(), supervisor.port());
     let admin = Admin::new(directory, port, GroupId(config.group));
-    let platform = postgres::platform::read(&*admin.connect_anywhere().await?).await?;
-    let registration = cluster.register(config, platform).await?;
     let admin = Arc::new(admin.with_cluster_key(registration.cluster_key));
-    match admin.prepare_database(FIRST_DATABASE, 0).await {
-        Ok(()) | Err(PrepareError::NoDatabase(_) | PrepareError::Closed(_)) => {}
-        Err(PrepareError::Failed(error)) => return Err(error),
+    // With standbys it is left to the first task, because a commit waits for them and they for these services.
+    if !member.group().has_standbys() {
+        match admin.prepare_database(FIRST_DATABASE, 0).await {
+            Ok(()) | Err(PrepareError::NoDatabase(_) | PrepareError::Closed(_)) => {}
+            Err(PrepareError::Failed(error)) => return Err(error),
+        }
     }
     let worker = Arc::new(Worker {
         group: GroupId(config.group),
@@ -86,22 +97,29 @@ async fn serve(config: &Config, identity: NodeIdentity, supervisor: &Supervisor)
         gate: Gate::new(registration.era),
         deciders: Deciders::default(),
         intakes: exchange::Intakes::default(),
+        streams: tasks::Streams::default(),
+        member: member.clone(),
+        mandate,
+        monitor: Monitor::new(supervisor, GroupId(config.group)),
+        freshness: Default::default(),
         schema_version: AtomicU64::new(registration.schema_version),
         recovered: SetOnce::new(),
     });
 
-    let listener =
-        TcpListener::bind(config.listen).await.with_context(|| format!("cannot listen on {}", config.listen))?;
-    tracing::info!(name = config.name, address = %config.listen, "listening");
+    let routes = Routes::new(service::new(worker.clone()));
+    if worker.mandate.is_standby {
+        worker.recovered.set(()).ok();
+        return site.listen(routes.add_service(replication::service(&site, None))).await;
+    }
+
     // Recovery asks other workers for outcomes while they ask this one, so it runs beside the server.
     tokio::spawn(commit::recover_and_sweep(worker.clone()));
     tokio::spawn(sealing::run(worker.clone()));
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    let archiving = backup::service(worker.clone(), config);
-    Ok(identity
-        .server()?
-        .add_service(archiving)
-        .add_service(service::new(worker))
-        .serve_with_incoming(incoming)
-        .await?)
+    let keeper = Keeper::new(worker.clone());
+    let routes = routes.add_service(replication::service(&site, Some(keeper.clone())));
+    let routes = routes.add_service(backup::service(worker.clone(), config));
+    tokio::select! {
+        outcome = site.listen(routes) => outcome,
+        outcome = keeper.run(supervisor) => outcome,
+    }
 }

@@ -1,18 +1,16 @@
 //! The worker's gRPC service.
 
 use crate::postgres::backends;
+use crate::replication::Door;
 use crate::{Worker, commit, tasks};
-use futures::StreamExt;
-use futures::stream::Map;
 use howdah_proto::tasks::worker_server::{self, WorkerServer};
 use howdah_proto::tasks::{
-    self as proto, Batch, Databases, Empty, Event, Health, MeasureRequest, Measurements, Name, PreparedName,
-    PreparedNames, Resolution, RoleReply, SealsRequest, Wait, Waits,
+    self as proto, Batch, Databases, Empty, Health, MeasureRequest, Measurements, Name, PreparedName, PreparedNames,
+    Resolution, RoleReply, SealsRequest, Wait, Waits,
 };
 use std::sync::Arc;
 use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 pub struct Service(Arc<Worker>);
@@ -28,6 +26,7 @@ fn unavailable(error: impl Into<anyhow::Error>) -> Status {
 
 impl Service {
     async fn query(&self, sql: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Row>, Status> {
+        self.0.confirm_primacy().await.map_err(unavailable)?;
         let client = self.0.admin.connect_anywhere().await.map_err(unavailable)?;
         client.query_typed(sql, parameters).await.map_err(unavailable)
     }
@@ -47,12 +46,17 @@ impl Service {
 
 #[tonic::async_trait]
 impl worker_server::Worker for Service {
-    type TasksStream = Map<UnboundedReceiverStream<Event>, fn(Event) -> Result<Event, Status>>;
+    type TasksStream = tasks::Outgoing;
 
     async fn tasks(&self, request: Request<Streaming<proto::Request>>) -> Result<Response<Self::TasksStream>, Status> {
+        let Worker { mandate, group, .. } = &*self.0;
+        let standby_of = request.metadata().get(proto::FOR_STANDBY).and_then(|group| group.to_str().ok()?.parse().ok());
+        if standby_of != mandate.is_standby.then_some(group.0) || mandate.door() == Door::Returning {
+            return Err(Status::unavailable("that worker has another part in its group"));
+        }
         let (events, outgoing) = tokio::sync::mpsc::unbounded_channel();
         tokio::spawn(tasks::serve(self.0.clone(), request.into_inner(), events));
-        Ok(Response::new(UnboundedReceiverStream::new(outgoing).map(Ok)))
+        Ok(Response::new(tasks::Outgoing::new(self.0.clone(), outgoing)))
     }
 
     async fn deliver(&self, request: Request<Streaming<Batch>>) -> Result<Response<Empty>, Status> {
@@ -92,6 +96,7 @@ impl worker_server::Worker for Service {
 
     async fn disconnect(&self, request: Request<Name>) -> Result<Response<Empty>, Status> {
         self.0.pool.disconnect(&request.get_ref().name);
+        self.0.monitor.disconnect(&request.get_ref().name);
         Ok(Response::new(Empty {}))
     }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, bail, ensure};
 use howdah_common::files;
+use howdah_common::group::MOST_STANDBYS;
 use howdah_common::tls::Authority;
 use rand::distr::{Alphanumeric, SampleString};
 use serde::{Deserialize, Serialize};
@@ -9,13 +10,15 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 const FORMAT: u64 = 1;
-const DEFAULT_SIZE: Size = Size { workers: 2, coordinators: 1 };
+const DEFAULT_SIZE: Size = Size { workers: 2, coordinators: 1, standbys: 0 };
 const PASSWORD_LENGTH: usize = 24;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Size {
     pub workers: u32,
     pub coordinators: u32,
+    /// In each group.
+    pub standbys: u32,
 }
 
 #[derive(Serialize)]
@@ -47,8 +50,8 @@ impl ClusterDirectory {
         Ok(directory)
     }
 
-    /// An existing cluster keeps its size.
-    pub fn size(&self, workers: Option<u32>, coordinators: Option<u32>) -> anyhow::Result<Size> {
+    /// An existing cluster keeps its size, but may get more standbys.
+    pub fn size(&self, workers: Option<u32>, coordinators: Option<u32>, standbys: Option<u32>) -> anyhow::Result<Size> {
         let choose = |flag, asked: Option<u32>, count: fn(Size) -> u32| match (asked, self.stored.map(count)) {
             (Some(asked), Some(stored)) if asked != stored => bail!(
                 "the cluster in {} was made with --{flag} {stored}, not {asked}; leave the option out, or use another --dir",
@@ -59,12 +62,16 @@ impl ClusterDirectory {
         Ok(Size {
             workers: choose("workers", workers, |size| size.workers)?,
             coordinators: choose("coordinators", coordinators, |size| size.coordinators)?,
+            standbys: match standbys {
+                Some(more) if self.stored.is_some_and(|stored| stored.standbys < more) => more,
+                _ => choose("standbys", standbys, |size| size.standbys)?,
+            },
         })
     }
 
     /// Writes what the daemons need. Their certificates are new on each run, and so never expire unnoticed.
     pub fn prepare<'a>(&self, size: Size, names: impl Iterator<Item = &'a str>) -> anyhow::Result<()> {
-        if self.is_new() {
+        if self.stored != Some(size) {
             files::write_private(&self.manifest(), serde_json::to_string(&Manifest { format: FORMAT, size })? + "\n")?;
         }
         fs::create_dir_all(self.logs()).with_context(|| format!("cannot create {}", self.logs().display()))?;
@@ -127,5 +134,6 @@ fn parse_manifest(text: &str) -> anyhow::Result<Size> {
     let size: Size = serde_json::from_value(manifest)?;
     let possible = (1..=super::MOST_WORKERS).contains(&size.workers.into()) && [1, 3, 5].contains(&size.coordinators);
     ensure!(possible, "no cluster has {} workers and {} coordinators", size.workers, size.coordinators);
+    ensure!(size.standbys <= MOST_STANDBYS, "no group has {} standbys", size.standbys);
     Ok(size)
 }

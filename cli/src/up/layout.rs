@@ -20,6 +20,16 @@ pub fn daemon_name(role: &str, number: u32) -> String {
     format!("{role}-{number}")
 }
 
+/// Each worker's group, its number among the group's standbys or 0, and its name.
+pub fn workers(size: Size) -> impl Iterator<Item = (u32, u32, String)> {
+    (1..=size.workers).flat_map(move |group| {
+        (0..=size.standbys).map(move |standby| match standby {
+            0 => (group, standby, daemon_name(WORKER, group)),
+            _ => (group, standby, format!("{}-standby-{standby}", daemon_name(WORKER, group))),
+        })
+    })
+}
+
 #[derive(Serialize)]
 pub struct Daemon {
     pub name: String,
@@ -43,6 +53,7 @@ pub struct Layout {
     pub daemons: Vec<Daemon>,
     /// The first coordinator's.
     pub url: String,
+    pub size: Size,
     _ports: Ports,
 }
 
@@ -66,8 +77,8 @@ impl Layout {
             daemons.push(Daemon { name, role, command: command.0, address });
         }
 
-        for group in 1..=size.workers {
-            let (name, address) = (daemon_name(WORKER, group), ports.free()?);
+        for (group, standby, name) in workers(size) {
+            let address = ports.free()?;
             let mut command = CommandLine::new(WORKER, &name, address, directory)?;
             command.option("--name", &name).option("--group", group);
             command.option("--superuser-password-file", text(&directory.password_file())?);
@@ -77,6 +88,11 @@ impl Layout {
             // The workers share this machine, and a read of many shards already runs in all of them.
             let helpers = (std::thread::available_parallelism()?.get() / size.workers as usize).saturating_sub(1);
             command.option("--pg-setting", format!("max_parallel_workers_per_gather={helpers}"));
+            if size.standbys > 0 {
+                // It lets a former primary be rewound instead of copied.
+                command.option("--pg-setting", "wal_log_hints=on").option("--synchronous-standbys", size.standbys);
+            }
+            command.0.extend(config.failure.flags().into_iter().chain((standby > 0).then(|| "--standby".into())));
             for setting in &config.settings {
                 command.option("--pg-setting", setting);
             }
@@ -86,7 +102,7 @@ impl Layout {
             let role = Role::Worker { postgres_data: data_directory(&directory.data(&name)) };
             daemons.push(Daemon { name, role, command: command.0, address });
         }
-        Ok(Layout { daemons, url: sql_url(first_sql, &password)?, _ports: ports })
+        Ok(Layout { daemons, url: sql_url(first_sql, &password)?, size, _ports: ports })
     }
 }
 

@@ -10,6 +10,7 @@ use anyhow::{Context, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use directory::ClusterDirectory;
 use howdah_common::files;
+use howdah_common::group::MOST_STANDBYS;
 use howdah_worker::postgres::supervisor::Setting;
 use layout::{Daemon, Layout};
 use shutdown::StopSignals;
@@ -39,6 +40,13 @@ pub struct Config {
     #[arg(long, value_name = "M", value_parser = PossibleValuesParser::new(["1", "3", "5"]).try_map(|m| m.parse::<u32>()))]
     coordinators: Option<u32>,
 
+    /// Number of synchronous standbys in each worker's group [default: as before in this directory, else 0]
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u32).range(0..=i64::from(MOST_STANDBYS)))]
+    standbys: Option<u32>,
+
+    #[command(flatten)]
+    failure: howdah_worker::FailureConfig,
+
     /// A setting for every worker's PostgreSQL, for this run; may be repeated
     #[arg(long = "pg-setting", value_name = "NAME=VALUE")]
     settings: Vec<Setting>,
@@ -52,7 +60,7 @@ pub struct Config {
 pub async fn run(config: Config) -> anyhow::Result<()> {
     let mut stop = StopSignals::listen()?;
     let directory = ClusterDirectory::open(&config.dir)?;
-    let size = directory.size(config.workers, config.coordinators)?;
+    let size = directory.size(config.workers, config.coordinators, config.standbys)?;
     shutdown::end_cluster(&directory, size).context("cannot end what is left of an earlier run")?;
     let layout = Layout::new(&directory, size, &config)?;
     directory.prepare(size, layout.daemons.iter().map(|daemon| daemon.name.as_str()))?;
@@ -101,7 +109,7 @@ async fn serve(
             let log = directory.log(&name);
             bail!("{name} did not start ({status}). The end of {}:\n{}", log.display(), files::last_lines(&log, log_start));
         }
-        () = readiness::wait(directory, &layout.daemons) => {}
+        () = readiness::wait(directory, layout) => {}
     }
     writeln!(std::io::stdout(), "{}", layout.url).context("cannot print the URL")?;
 

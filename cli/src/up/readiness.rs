@@ -1,7 +1,7 @@
 //! Waits until a cluster can be used.
 
 use super::directory::ClusterDirectory;
-use super::layout::{Daemon, Role};
+use super::layout::{Daemon, Layout, Role};
 use anyhow::Context;
 use std::time::{Duration, Instant};
 use tokio_postgres::NoTls;
@@ -15,14 +15,15 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 const LOGIN_CHANGED: [SqlState; 3] =
     [SqlState::INVALID_PASSWORD, SqlState::INVALID_AUTHORIZATION_SPECIFICATION, SqlState::INVALID_CATALOG_NAME];
 
-/// Returns once every worker serves and every coordinator has answered a query. Crash recovery takes as long as it
-/// takes, so there is no deadline; a long wait is explained on standard error.
-pub async fn wait(directory: &ClusterDirectory, daemons: &[Daemon]) {
+/// Returns once every worker serves, with its standbys, and every coordinator has answered a query. Crash recovery
+/// takes as long as it takes, so there is no deadline; a long wait is explained on standard error.
+pub async fn wait(directory: &ClusterDirectory, layout: &Layout) {
     let mut reported = Instant::now();
     // Workers come last in the list, and no login works without them.
-    for daemon in daemons.iter().rev() {
+    for daemon in layout.daemons.iter().rev() {
         loop {
-            let probed = tokio::time::timeout(PROBE_TIMEOUT, probe(daemon)).await.context("no answer").flatten();
+            let probed =
+                tokio::time::timeout(PROBE_TIMEOUT, probe(daemon, layout)).await.context("no answer").flatten();
             let Err(error) = probed else { break };
             let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
             if !directory.is_new() && code.is_some_and(|code| LOGIN_CHANGED.contains(code)) {
@@ -43,7 +44,7 @@ pub async fn wait(directory: &ClusterDirectory, daemons: &[Daemon]) {
     }
 }
 
-async fn probe(daemon: &Daemon) -> anyhow::Result<()> {
+async fn probe(daemon: &Daemon, layout: &Layout) -> anyhow::Result<()> {
     match &daemon.role {
         // A worker listens only once it is ready.
         Role::Worker { .. } => drop(tokio::net::TcpStream::connect(daemon.address).await?),
@@ -51,7 +52,21 @@ async fn probe(daemon: &Daemon) -> anyhow::Result<()> {
             let (client, connection) = tokio_postgres::connect(sql_url, NoTls).await?;
             tokio::spawn(connection);
             client.simple_query("SELECT current_database()").await?;
+            if layout.size.standbys > 0 && *sql_url == layout.url {
+                probe_standbys(layout).await?;
+            }
         }
+    }
+    Ok(())
+}
+
+async fn probe_standbys(layout: &Layout) -> anyhow::Result<()> {
+    let status = howdah_client::Admin::connect(&layout.url).await?.status().await?;
+    for primary in status.workers.iter().filter(|worker| worker.group <= layout.size.workers) {
+        let standbys = primary.replication.iter().flat_map(|replication| &replication.standbys);
+        let synchronous = standbys.filter(|standby| standby.is_healthy && standby.state == "synchronous").count();
+        let is_ready = primary.is_reachable && synchronous >= layout.size.standbys as usize;
+        anyhow::ensure!(is_ready, "{} has {synchronous} synchronous standbys", primary.name);
     }
     Ok(())
 }

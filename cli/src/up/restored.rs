@@ -17,6 +17,6 @@ pub fn coordinator_path(id: u32) -> PathBuf {
 pub fn describe(path: &Path, groups: &[GroupId], coordinators: u32) -> anyhow::Result<String> {
     let directory = ClusterDirectory::open(path)?;
     let password = directory.password()?;
-    directory.prepare(Size { workers: groups.len() as u32, coordinators }, std::iter::empty())?;
+    directory.prepare(Size { workers: groups.len() as u32, coordinators, standbys: 0 }, std::iter::empty())?;
     Ok(password)
 }

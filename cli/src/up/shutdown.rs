@@ -1,7 +1,7 @@
 //! Stops a local cluster, whoever started its processes.
 
 use super::directory::{ClusterDirectory, Size};
-use super::layout::{COORDINATOR, WORKER, daemon_name};
+use super::layout::{COORDINATOR, WORKER, daemon_name, workers};
 use howdah_common::process::{self, Pid, Signal};
 use howdah_worker::postgres::supervisor::{data_directory, end_postgres};
 use std::path::PathBuf;
@@ -38,8 +38,9 @@ fn under_nohup() -> bool {
 /// Daemons are found by the `--dir` on their command lines and not by pid. That covers those restarted by hand and
 /// those left by a killed `howdah up`, and never takes a stranger that was given an old pid.
 pub fn end_cluster(directory: &ClusterDirectory, size: Size) -> anyhow::Result<()> {
-    let directories = |role, count| (1..=count).map(|n| directory.data(&daemon_name(role, n))).collect::<Vec<_>>();
-    let (coordinators, workers) = (directories(COORDINATOR, size.coordinators), directories(WORKER, size.workers));
+    let coordinators: Vec<_> =
+        (1..=size.coordinators).map(|id| directory.data(&daemon_name(COORDINATOR, id))).collect();
+    let workers: Vec<_> = workers(size).map(|(_, _, name)| directory.data(&name)).collect();
     let mut outcome = process::end(|| daemons(COORDINATOR, &coordinators), Signal::SIGTERM, COORDINATOR_PATIENCE);
     outcome = outcome.and(process::end(|| daemons(WORKER, &workers), Signal::SIGTERM, WORKER_PATIENCE));
     for worker in &workers {

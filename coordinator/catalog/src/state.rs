@@ -7,7 +7,8 @@ use crate::restore;
 use crate::roster::{self, RosterCommand, RosterRejected};
 use howdah_common::catalog::{Catalog, Change, Colocation, PendingChange, Shard};
 use howdah_common::error::{SqlError, SqlState};
-use howdah_common::ids::{ColocationId, DatabaseId, JobId, SchemaVersion, ShardId, TableId};
+use howdah_common::group::GroupChange;
+use howdah_common::ids::{ColocationId, DatabaseId, GroupId, JobId, SchemaVersion, ShardId, TableId};
 use howdah_common::layout::Layout;
 use howdah_common::roster::{Join, Standing};
 use howdah_common::seal::Seal;
@@ -41,6 +42,8 @@ pub enum Command {
     Restore(Box<State>),
     /// Records a starting worker.
     Register(Arrival),
+    /// Changes a group, if it is still at this revision.
+    Regroup(GroupId, u64, GroupChange),
     Roster(RosterCommand),
     /// Finds the default co-location of this family, layout and size if `is_default`, or else makes one.
     Colocate {
@@ -90,6 +93,7 @@ pub enum Applied {
     Job(Option<JobId>),
     Proposed(SchemaVersion),
     Settled,
+    Regrouped,
     ChangedRoster,
 }
 
@@ -144,6 +148,9 @@ impl State {
             Command::Backups(command) => backups::apply(&mut self.catalog_mut().backups, command),
             Command::Restore(seed) => restore::apply(self, *seed),
             Command::Register(arrival) => self.register(arrival)?,
+            Command::Regroup(group, revision, change) => {
+                groups::change(self.catalog_mut(), group, revision, change).map(|()| Applied::Regrouped)?
+            }
             Command::Roster(command) => roster::apply(self.catalog_mut(), command).map(|()| Applied::ChangedRoster)?,
             Command::Colocate { database, key_family, layout, shard_count, is_default } => {
                 Applied::Colocated(self.colocate(database, key_family, layout, shard_count, is_default)?)
@@ -280,7 +287,6 @@ impl State {
 mod tests {
     use super::*;
     use howdah_common::catalog::{Distribution, Secret};
-    use howdah_common::ids::GroupId;
 
     const DATABASE: DatabaseId = DatabaseId(5);
 

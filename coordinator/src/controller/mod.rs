@@ -1,5 +1,6 @@
 //! The long work that Raft's leader drives. Each part compares what the catalog wants with what the workers report.
 
 pub mod backup;
+pub mod failover;
 mod own_session;
 mod transfers;

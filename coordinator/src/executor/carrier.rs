@@ -119,10 +119,11 @@ impl Executor {
             needs_parked: group == GroupId::HOME,
             login_version: self.login_version.0,
         };
-        Ok(self.leases.open(self.coordinator.links.stream(group, &self.planned)?, opening))
+        Ok(self.leases.open(self.coordinator.links.stream(group), opening))
     }
 
-    pub fn send_task(&mut self, member: &Member, task: Box<Task>) {
+    pub fn send_task(&mut self, member: &Member, mut task: Box<Task>) {
+        task.commits = member.commits;
         let keeps_lease = !task.scratch_table.is_empty() || task.vote.is_some();
         self.unfinished.push(Unfinished { lease: member.lease, briefing: member.briefing, keeps_lease });
         self.leases.send_task(member.lease, task);

@@ -1,10 +1,11 @@
 //! The streams to the workers. Every session's tasks for a group share one, so many of them travel in one write.
 
 mod leases;
+mod stream;
 
 pub use leases::{LeaseId, Leases};
 
-use crate::registry::{Inbound, Registry};
+use crate::registry::Registry;
 use howdah_common::catalog::Catalog;
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
@@ -17,8 +18,9 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use stream::{Carrier, Phase};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
 use tonic::transport::{Channel, Endpoint};
 
 /// Bounds a single call, and the handshake with a worker that accepts connections and answers nothing.
@@ -27,6 +29,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Links {
     identity: NodeIdentity,
     registry: Arc<Registry>,
+    catalog: watch::Receiver<Arc<Catalog>>,
     streams: Mutex<FxHashMap<GroupId, Arc<Link>>>,
     /// For single calls, by address.
     channels: Mutex<FxHashMap<String, Channel>>,
@@ -37,29 +40,49 @@ pub struct Link {
     requests: UnboundedSender<Request>,
     /// How its leases ended, once the stream has.
     end: OnceLock<End>,
+    phase: watch::Sender<Phase>,
 }
 
 impl Links {
-    pub fn new(identity: NodeIdentity, registry: Arc<Registry>) -> Self {
-        Links { identity, registry, streams: Mutex::default(), channels: Mutex::default() }
+    pub fn new(identity: NodeIdentity, registry: Arc<Registry>, catalog: watch::Receiver<Arc<Catalog>>) -> Self {
+        Links { identity, registry, catalog, streams: Mutex::default(), channels: Mutex::default() }
     }
 
-    /// The group's stream. Requests wait in it while it connects.
-    pub fn stream(&self, group: GroupId, catalog: &Catalog) -> SqlResult<Arc<Link>> {
+    /// The stream to the group's primary. Requests wait in it while it connects.
+    pub fn stream(&self, group: GroupId) -> Arc<Link> {
         let mut streams = self.streams.lock();
-        if let Some(link) = streams.get(&group).filter(|link| !link.has_ended()) {
-            return Ok(link.clone());
+        match streams.get(&group).filter(|link| !link.has_ended()) {
+            Some(link) => link.clone(),
+            None => streams.entry(group).insert_entry(self.open(group, None)).get().clone(),
         }
-        let endpoint = self.endpoint(group, address(group, catalog)?)?;
+    }
+
+    fn open(&self, group: GroupId, standby_address: Option<String>) -> Arc<Link> {
         let (requests, outgoing) = unbounded_channel();
-        let link = Arc::new(Link { group, requests, end: OnceLock::new() });
-        tokio::spawn(link.clone().run(endpoint, outgoing, self.registry.clone()));
-        streams.insert(group, link.clone());
-        Ok(link)
+        let link =
+            Arc::new(Link { group, requests, end: OnceLock::new(), phase: watch::Sender::new(Phase::Connecting) });
+        let (identity, catalog, registry) = (self.identity.clone(), self.catalog.clone(), self.registry.clone());
+        tokio::spawn(Carrier { link: link.clone(), standby_address, identity, catalog, registry }.run(outgoing));
+        link
     }
 
     pub fn is_down(&self, group: GroupId) -> bool {
-        self.streams.lock().get(&group).is_some_and(|link| link.has_ended())
+        self.streams
+            .lock()
+            .get(&group)
+            .is_some_and(|link| matches!(*link.phase.borrow(), Phase::Waiting | Phase::Ended))
+    }
+
+    pub fn has_standbys(&self, group: GroupId) -> bool {
+        self.catalog.borrow().groups.get(&group).is_some_and(|group| group.has_standbys())
+    }
+
+    /// Sits out a change of the group's primary.
+    pub async fn await_primary(&self, group: GroupId) {
+        if self.has_standbys(group) {
+            let mut phase = self.stream(group).phase.subscribe();
+            phase.wait_for(|phase| matches!(phase, Phase::Connected | Phase::Ended)).await.ok();
+        }
     }
 
     pub fn client(&self, group: GroupId, catalog: &Catalog) -> SqlResult<WorkerClient<Channel>> {
@@ -68,7 +91,12 @@ impl Links {
 
     /// For single calls to any service of the group's worker.
     pub fn channel(&self, group: GroupId, catalog: &Catalog) -> SqlResult<Channel> {
-        let (address, mut channels) = (address(group, catalog)?, self.channels.lock());
+        self.channel_at(group, address(group, catalog)?)
+    }
+
+    /// Likewise, to any member of the group.
+    pub fn channel_at(&self, group: GroupId, address: &str) -> SqlResult<Channel> {
+        let mut channels = self.channels.lock();
         if !channels.contains_key(address) {
             channels.insert(address.into(), self.endpoint(group, address)?.timeout(CALL_TIMEOUT).connect_lazy());
         }
@@ -95,28 +123,4 @@ impl Link {
     fn has_ended(&self) -> bool {
         self.end.get().is_some()
     }
-
-    async fn run(self: Arc<Self>, endpoint: Endpoint, outgoing: UnboundedReceiver<Request>, registry: Arc<Registry>) {
-        let connected = async { anyhow::Ok(tokio::time::timeout(CALL_TIMEOUT, endpoint.connect()).await??) };
-        let end = match connected.await {
-            Ok(channel) => {
-                let cause = relay(channel, outgoing, &registry).await.err().map(|status| status.message().to_owned());
-                tracing::warn!(group = %self.group, cause, "lost the stream to a worker");
-                End::Broken("the connection to its worker was lost".into())
-            }
-            Err(error) => End::Unavailable(format!("cannot connect to its worker: {}", error.root_cause())),
-        };
-        self.end.set(end).ok();
-        registry.sessions().iter().for_each(|session| session.send(Inbound::LinkLost));
-    }
-}
-
-async fn relay(channel: Channel, outgoing: UnboundedReceiver<Request>, registry: &Registry) -> tonic::Result<()> {
-    // PostgreSQL's own limit on a row is the one that holds.
-    let mut worker = WorkerClient::new(channel).max_decoding_message_size(usize::MAX);
-    let mut events = worker.tasks(UnboundedReceiverStream::new(outgoing)).await?.into_inner();
-    while let Some(event) = events.message().await? {
-        registry.deliver(LeaseId(event.lease).session(), Inbound::Event(event));
-    }
-    Ok(())
 }

@@ -41,6 +41,7 @@ pub fn slow_commits(delay: Duration, failpoints: &str) -> ClusterOptions {
     ClusterOptions {
         workers: plan::DAEMONS_OF_A_ROLE,
         coordinators: plan::DAEMONS_OF_A_ROLE,
+        flags: Vec::new(),
         pg_settings: vec![format!("commit_delay={}", delay.as_micros()), "commit_siblings=0".into()],
         environment: vec![("FAILPOINTS".into(), failpoints.into())],
     }

@@ -3,6 +3,7 @@
 //! `HOWDAH_SEED` and `HOWDAH_RUNS` choose other and more runs.
 
 mod coordinator;
+mod failover;
 mod worker;
 mod world;
 

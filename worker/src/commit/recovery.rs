@@ -2,6 +2,8 @@
 
 use crate::Worker;
 use anyhow::{Context, ensure};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use howdah_common::failpoint;
 use howdah_common::prepared_name::{self, PreparedName};
 use howdah_common::quote;
@@ -11,12 +13,14 @@ use std::time::Duration;
 use tokio_postgres::error::SqlState;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const REPEAT_AFTER: Duration = Duration::from_millis(500);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The decider's side of a doubt.
 pub async fn resolve(worker: &Worker, name: &PreparedName) -> anyhow::Result<Resolution> {
     // The caller's address for the decider may be out of date, and here the row would be missing.
     ensure!(name.decider == worker.group, "group {} was asked in place of group {}", worker.group, name.decider);
+    worker.confirm_primacy().await?;
     let id = name.transaction;
     worker.deciders.fence(Transaction { started: id.started, coordinator: id.coordinator.0 }).await;
     let committed = match worker.admin.connect(&name.database).await {
@@ -27,14 +31,27 @@ pub async fn resolve(worker: &Worker, name: &PreparedName) -> anyhow::Result<Res
         Err(error) if error.code() == Some(&SqlState::INVALID_CATALOG_NAME) => false,
         Err(error) => return Err(error.into()),
     };
+    // A row that only the primary has would be gone after a failover.
+    if committed {
+        worker.await_replication().await?;
+    }
     Ok(Resolution { committed, stamp: Some(worker.gate.counter()), schema_version: worker.schema_version() })
 }
 
-/// Asks the decider until it answers.
+/// Asks the decider until it answers. A question to a primary that hangs does not hold up the next, to its successor.
 pub async fn learn_outcome(worker: &Worker, name: &PreparedName) -> Resolution {
-    let resolution = persist("learn the outcome of a prepared transaction", || async {
+    let ask = || async {
         let mut decider = worker.cluster.workers().await?.remove(&name.decider).context("its decider is unknown")?;
-        Ok(decider.resolve(tasks::PreparedName { name: name.to_string() }).await?.into_inner())
+        anyhow::Ok(decider.resolve(tasks::PreparedName { name: name.to_string() }).await?.into_inner())
+    };
+    let resolution = persist("learn the outcome of a prepared transaction", || async {
+        let mut questions = FuturesUnordered::new();
+        loop {
+            questions.push(ask());
+            if let Ok(Some(answer)) = tokio::time::timeout(REPEAT_AFTER, questions.next()).await {
+                return answer;
+            }
+        }
     })
     .await;
     failpoint::reach("worker-after-resolution");
@@ -66,9 +83,12 @@ pub async fn finish_prepared(worker: &Worker, name: &PreparedName, commit: bool)
     .await;
 }
 
+/// One that is not listed has ended for good, whichever standby is promoted.
 pub async fn list_prepared(worker: &Worker) -> anyhow::Result<Vec<String>> {
+    worker.confirm_primacy().await?;
     let query = "SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, $1)";
     let rows = worker.admin.connect_anywhere().await?.query(query, &[&prepared_name::PREFIX]).await?;
+    worker.await_replication().await?;
     Ok(rows.iter().map(|row| row.get(0)).collect())
 }
 
@@ -113,7 +133,7 @@ async fn sweep(worker: &Worker, database: &str) -> anyhow::Result<bool> {
     Ok(in_doubt.is_empty())
 }
 
-async fn persist<T, F: Future<Output = anyhow::Result<T>>>(goal: &str, attempt: impl Fn() -> F) -> T {
+pub async fn persist<T, F: Future<Output = anyhow::Result<T>>>(goal: &str, attempt: impl Fn() -> F) -> T {
     let mut failures = 0u64;
     loop {
         match attempt().await {

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use tokio_postgres::Client;
 
+pub const MAJOR_VERSION: &str = "major version";
+
 /// Nobody can change `template0`. The column with the provider's locale has had two names.
 const QUERY: &str = "
     SELECT name, value FROM pg_database d, LATERAL (VALUES

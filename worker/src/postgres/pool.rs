@@ -5,6 +5,7 @@
 //! holds is known and can be discarded.
 
 mod eviction;
+mod legacy;
 
 pub use eviction::explain_missing_draw;
 

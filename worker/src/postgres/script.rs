@@ -269,7 +269,12 @@ impl Script {
                 Ok(true)
             }
             backend::NOTICE => {
-                let is_mark = Diagnostic::parse(message.body()).code() == SNAPSHOT_MARK;
+                let notice = Diagnostic::parse(message.body());
+                // PostgreSQL goes on to report success, though no standby may have the commit.
+                if notice.get(field::ROUTINE) == Some("SyncRepWaitForLSN") {
+                    return Err(io::Error::other("a commit's wait for a standby was cancelled"));
+                }
+                let is_mark = notice.code() == SNAPSHOT_MARK;
                 self.has_snapshot |= is_mark;
                 Ok(!is_mark)
             }

@@ -21,6 +21,7 @@ use processes::PidFile;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 use tokio::process::Child;
 use tokio::task::spawn_blocking;
@@ -57,6 +58,7 @@ pub struct Supervisor {
     server: Arc<Server>,
     /// Ends the present run, if there is one.
     stopping: Mutex<Option<CancellationToken>>,
+    is_running: AtomicBool,
 }
 
 impl Supervisor {
@@ -72,7 +74,7 @@ impl Supervisor {
     pub async fn open(directory: &Path, config: &PostgresConfig) -> anyhow::Result<Supervisor> {
         let (directory, config) = (directory.to_owned(), config.clone());
         let server = Arc::new(spawn_blocking(move || Server::prepare(&directory, &config)).await??);
-        Ok(Supervisor { server, stopping: Mutex::default() })
+        Ok(Supervisor { server, stopping: Mutex::default(), is_running: false.into() })
     }
 
     pub fn has_data(&self) -> bool {
@@ -98,6 +100,7 @@ impl Supervisor {
         let run = Run { settings, stopping: self.stopping.lock().insert(CancellationToken::new()).clone() };
         let postmaster = self.server.launch(&run).await?;
         tokio::spawn(self.server.clone().keep_running(postmaster, run));
+        self.is_running.store(true, SeqCst);
         Ok(())
     }
 
@@ -105,10 +108,16 @@ impl Supervisor {
     pub async fn halt(&self) -> anyhow::Result<()> {
         let Some(stopping) = self.stopping.lock().clone() else { return Ok(()) };
         stopping.cancel();
+        self.is_running.store(false, SeqCst);
         let server = self.server.clone();
         spawn_blocking(move || server.shut_down()).await??;
         *self.stopping.lock() = None;
         Ok(())
+    }
+
+    /// Whether it has been started, and is restarted if it dies.
+    pub fn is_running(&self) -> bool {
+        self.is_running.load(SeqCst)
     }
 
     /// The major version.

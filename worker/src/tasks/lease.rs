@@ -38,7 +38,10 @@ pub async fn run(worker: Arc<Worker>, port: Port, mut task: Box<Task>) {
             lease.port.open_intake(&scratch_table);
         }
         let goes_on = match task.vote.take() {
-            Some(vote) => Box::pin(vote::take_part(&mut lease, &task, vote)).await,
+            Some(vote) => {
+                task.commits = !vote.decides;
+                Box::pin(vote::take_part(&mut lease, &task, vote)).await
+            }
             None => lease.serve(&task).await,
         };
         match if goes_on { lease.next_task().await } else { None } {
@@ -86,11 +89,16 @@ impl Lease<'_> {
                 script.fail(error);
                 DONE
             }
-            Err(ConnectionError::Io(error)) => {
-                self.connection = None;
-                End::Broken(error.to_string())
-            }
+            Err(ConnectionError::Io(error)) => self.lose_connection(&error),
         }
+    }
+
+    /// Its backend may have ended in the wait for a standby, and then its commit shows.
+    pub fn lose_connection(&mut self, cause: &std::io::Error) -> End {
+        if self.connection.take().is_some() {
+            self.worker.mandate.raise_doubt();
+        }
+        End::Broken(cause.to_string())
     }
 
     /// Waits until the task may run and has a connection.
@@ -100,6 +108,13 @@ impl Lease<'_> {
             script.fail(error);
             DONE
         };
+        if worker.mandate.is_standby || !worker.mandate.is_serving() {
+            let allowed = Box::pin(worker.await_leave_to_run(task));
+            if let Err(cause) = self.port.unless_cancelled(allowed).await.ok_or_else(|| fail(cancellation()))? {
+                self.release().await;
+                return Err(End::Unavailable(format!("{cause:#}")));
+            }
+        }
         if !worker.gate.is_clear(task.shards) {
             let passed = Box::pin(tokio::time::timeout(COMMIT_PATIENCE, worker.gate.pass(task.shards)));
             if self.port.unless_cancelled(passed).await.ok_or_else(|| fail(cancellation()))?.is_err() {
@@ -118,7 +133,10 @@ impl Lease<'_> {
             match self.port.unless_cancelled(acquired).await.ok_or_else(|| fail(cancellation()))? {
                 Ok(connection) => self.connection = Some(connection),
                 Err(AcquireError::Refused(error)) => return Err(fail(error)),
-                Err(AcquireError::Unavailable(cause)) => return Err(End::Unavailable(cause)),
+                Err(AcquireError::Unavailable(cause)) => {
+                    worker.mandate.raise_doubt();
+                    return Err(End::Unavailable(cause));
+                }
             }
             let transaction = self.opening.transaction.filter(|_| self.opening.begins);
             self.candidate = transaction.map(|transaction| worker.deciders.admit(transaction));
@@ -127,6 +145,7 @@ impl Lease<'_> {
     }
 
     async fn run_statements(&mut self, task: &Task, script: &mut Script) -> Result<(), ConnectionError> {
+        let is_guarded = self.must_guard(task);
         let Some(connection) = &mut self.connection else { return Ok(()) };
         if task.residue() != Residue::None {
             let tenant = Tenant { session: self.opening.session, stream: self.port.stream_id() };
@@ -141,7 +160,9 @@ impl Lease<'_> {
             Box::pin(connection.offer_draws(task)).await?;
         }
         script.close_unkept(connection);
-        if task.cut() == Cut::None {
+        if is_guarded {
+            return Ok(Box::pin(self.run_guarded(task, script)).await?);
+        } else if task.cut() == Cut::None {
             task.statements.iter().for_each(|statement| script.push(connection, statement));
             script.sync(connection);
         } else {
@@ -153,6 +174,7 @@ impl Lease<'_> {
     /// Passes on notifications meanwhile. Returns `None` once the lease has ended.
     async fn next_task(&mut self) -> Option<Box<Task>> {
         let mut script = Script::default();
+        let _resting = self.connection.as_ref()?.is_idle().then(|| self.port.rest());
         while !self.port.closed {
             let connection = self.connection.as_mut()?;
             tokio::select! {

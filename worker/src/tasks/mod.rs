@@ -1,11 +1,17 @@
 //! One coordinator's stream of tasks. Each lease on it runs by itself, so none can hold up another.
 
 mod cut;
+mod durable;
 mod lease;
 mod port;
 mod vote;
+mod waiting;
+
+pub use waiting::{Outgoing, Streams};
 
 use crate::Worker;
+use crate::replication::Door;
+use howdah_proto::backlog::Backlog;
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
 use howdah_proto::tasks::{Event, Request};
@@ -23,6 +29,9 @@ struct Stream {
     /// Bounded by each lease's credit.
     events: UnboundedSender<Event>,
     leases: Mutex<FxHashMap<u64, UnboundedSender<Kind>>>,
+    /// Has a holder for each lease that only listens for notifications.
+    resting: Arc<()>,
+    backlog: Mutex<Backlog>,
 }
 
 pub async fn serve(worker: Arc<Worker>, mut requests: Streaming<Request>, events: UnboundedSender<Event>) {
@@ -30,27 +39,50 @@ pub async fn serve(worker: Arc<Worker>, mut requests: Streaming<Request>, events
     if tokio::time::timeout(lease::COMMIT_PATIENCE, worker.recovered.wait()).await.is_err() {
         return;
     }
-    let stream = Arc::new(Stream { id: rand::random(), worker: worker.clone(), events, leases: Mutex::default() });
-    while let Ok(Some(Request { lease, kind: Some(kind) })) = requests.message().await {
-        match kind {
-            Kind::EndSession(session) => worker.pool.end_session(session),
-            Kind::Task(task) if task.opening.is_some() => {
-                let (sender, inbox) = unbounded_channel();
-                stream.leases.lock().insert(lease, sender);
-                tokio::spawn(lease::run(worker.clone(), Port::new(lease, stream.clone(), inbox), task));
-            }
-            kind => stream.deliver(lease, kind),
-        }
+    let (leases, resting, backlog) = Default::default();
+    let stream = Arc::new(Stream { id: rand::random(), worker: worker.clone(), events, leases, resting, backlog });
+    worker.streams.add(&stream);
+    let attendant = tokio::spawn(stream.clone().attend());
+    while let Ok(Some(request)) = requests.message().await {
+        stream.receive(request);
+    }
+    attendant.abort();
+    if worker.mandate.door() == Door::Returning {
+        stream.hand_back_the_rest();
     }
     stream.leases.lock().clear();
     worker.pool.end_stream(stream.id);
 }
 
 impl Stream {
-    fn deliver(&self, lease: u64, request: Kind) {
-        match self.leases.lock().get(&lease) {
-            Some(inbox) => drop(inbox.send(request)),
-            None => self.turn_away(lease, &request),
+    fn receive(self: &Arc<Self>, request: Request) {
+        let mut backlog = self.backlog.lock();
+        let must_wait = match &request.kind {
+            Some(Kind::Task(task)) if let Some(opening) = &task.opening => !self.admits(opening),
+            Some(Kind::EndSession(_) | Kind::Legacy(_)) => self.worker.mandate.door() == Door::Returning,
+            _ => !backlog.is_empty() && backlog.holds(request.lease),
+        };
+        if !must_wait {
+            self.dispatch(request);
+        } else if let Some(end) = backlog.push(request) {
+            self.events.send(end).ok();
+        }
+    }
+
+    fn dispatch(self: &Arc<Self>, Request { lease, kind }: Request) {
+        match kind {
+            Some(Kind::EndSession(session)) => self.worker.pool.end_session(session),
+            Some(Kind::Legacy(legacy)) => self.worker.pool.inherit(self.id, legacy),
+            Some(Kind::Task(task)) if task.opening.is_some() => {
+                let (sender, inbox) = unbounded_channel();
+                self.leases.lock().insert(lease, sender);
+                tokio::spawn(lease::run(self.worker.clone(), Port::new(lease, self.clone(), inbox), task));
+            }
+            Some(request) => match self.leases.lock().get(&lease) {
+                Some(inbox) => drop(inbox.send(request)),
+                None => self.turn_away(lease, &request),
+            },
+            None => {}
         }
     }
 

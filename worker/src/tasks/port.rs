@@ -59,6 +59,15 @@ impl Port {
         self.stream.id
     }
 
+    pub fn worker(&self) -> Arc<crate::Worker> {
+        self.stream.worker.clone()
+    }
+
+    /// Counts the lease as one that no switchover need wait for, until the result is dropped.
+    pub fn rest(&self) -> Arc<()> {
+        self.stream.resting.clone()
+    }
+
     /// It stays open until the next task ends.
     pub fn open_intake(&mut self, scratch_table: &str) {
         self.intake = Some(Box::new(Intake::open(self.stream.worker.clone(), scratch_table)));
@@ -100,7 +109,7 @@ impl Port {
             return;
         }
         self.credit -= output.len() as i64;
-        self.stream.events.send(Event { lease: self.lease, output, proposal, end, credit: 0 }).ok();
+        self.stream.events.send(Event { lease: self.lease, output, proposal, end, ..Event::default() }).ok();
     }
 
     /// Relays until the script is finished or `stop` holds. What is then unsent stays in the script.

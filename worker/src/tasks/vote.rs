@@ -116,10 +116,15 @@ async fn decide(
     if let Some(connection) = lease.connection.as_mut().filter(|_| may_commit) {
         await_commit_turn(lease.worker, vote, registered).await;
         // No cancel reaches this COMMIT.
-        match connection.run_sql("COMMIT").await {
+        let mut commit = Script::default();
+        if lease.worker.mandate.has_standbys() {
+            super::durable::insist(connection, &mut commit);
+        }
+        commit.push_sql(connection, "COMMIT", &[]);
+        match connection.run(commit).await {
             Ok(output) => script.pass_on(&output),
             Err(ConnectionError::Postgres(error)) => script.fail(error),
-            Err(ConnectionError::Io(error)) => (end, lease.connection) = (End::Broken(error.to_string()), None),
+            Err(ConnectionError::Io(error)) => end = lease.lose_connection(&error),
         }
     } else if commit {
         let message = "the transaction was rolled back because its commit stalled";

@@ -36,7 +36,8 @@ pub struct Service(pub Arc<Coordinator>);
 #[tonic::async_trait]
 impl Admin for Service {
     async fn status(&self, _: Request<StatusRequest>) -> Result<Response<ClusterStatus>, Status> {
-        let (members, workers) = tokio::join!(self.0.catalog.member_statuses(), self.0.worker_statuses());
+        let (members, workers, mut replications) =
+            tokio::join!(self.0.catalog.member_statuses(), self.0.worker_statuses(), self.0.replication_statuses());
         // A coordinator that is cut off still names the last leader that it knew, so each speaks only for itself.
         let own = || members.iter().filter_map(|(_, _, status)| status.as_ref());
         let latest_term = own().map(|status| status.term).max();
@@ -56,6 +57,7 @@ impl Admin for Service {
             address: worker.address,
             is_reachable: worker.postgres_version.is_some(),
             postgres_version: worker.postgres_version,
+            replication: replications.remove(&worker.group),
             shard_count: shard_counts.get(&worker.group).copied().unwrap_or(0),
         });
         Ok(Response::new(ClusterStatus {

@@ -4,6 +4,7 @@ mod admin;
 mod backups;
 mod check;
 mod connection;
+mod failover;
 mod gate;
 mod query;
 mod replies;
@@ -16,6 +17,7 @@ use gate::{Access, Gate};
 use howdah_common::error::SqlError;
 use howdah_proto::admin::admin_server::AdminServer;
 use howdah_proto::backups::backups_server::BackupsServer;
+use howdah_proto::failover::failover_server::FailoverServer;
 use howdah_proto::query::query_server::QueryServer;
 use howdah_proto::query::{Diagnostic, MESSAGE_LIMIT, metadata};
 use prost::Message;
@@ -45,6 +47,7 @@ pub async fn serve(
         .max_concurrent_streams(CALLS_PER_CONNECTION)
         .add_service(gate.guard(BackupsServer::new(backups::Service(coordinator.clone())), Access::Superuser))
         .add_service(gate.guard(query, Access::AnyRole))
+        .add_service(gate.guard(FailoverServer::new(failover::Service(coordinator.clone())), Access::Superuser))
         .add_service(gate.guard(AdminServer::new(admin::Service(coordinator)), Access::Superuser))
         .serve_with_incoming(UnboundedReceiverStream::new(connections).map(Ok::<_, Infallible>))
         .await?)
