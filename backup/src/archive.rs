@@ -1,6 +1,6 @@
 //! Whose archive a store holds, and the seal on each of its objects.
 
-use crate::store::Store;
+use crate::store::{Store, blocking};
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use howdah_common::backups::{Location, StoreAccess};
@@ -66,8 +66,8 @@ impl Archive {
     /// Makes an empty store this cluster's, or finds that it is already. Either way it proves that it can be written.
     pub async fn claim(access: &StoreAccess, owner: u64) -> anyhow::Result<()> {
         let location = &access.location;
-        if let Location::Folder(path) = location {
-            let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+        if let Location::Folder(path) = location.clone() {
+            let made = blocking(|| std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path)).await?;
             made.with_context(|| format!("cannot create {location}"))?;
         }
         let store = Store::open(access).await?;
@@ -75,12 +75,9 @@ impl Archive {
             Some(known) => ensure!(known == owner, foreign(location)),
             None => ensure!(store.list("", 1).await?.is_empty(), "{location} is not empty, and holds no backup"),
         }
-        if let Location::Folder(path) = location {
-            let mode = path.metadata()?.permissions().mode();
-            if mode & 0o007 != 0 {
-                let closed = std::fs::set_permissions(path, PermissionsExt::from_mode(mode & !0o007));
-                closed.with_context(|| format!("anyone can read {location}, and that cannot be changed"))?;
-            }
+        if let Location::Folder(path) = location.clone() {
+            let closed = blocking(move || close_to_others(&path)).await?;
+            closed.with_context(|| format!("cannot close {location} to other users"))?;
         }
         store.put(LABEL, serde_json::to_vec(&Label { format: FORMAT, owner })?.into()).await
     }
@@ -148,6 +145,11 @@ async fn read_owner(store: &Store) -> anyhow::Result<Option<u64>> {
     let (location, format) = (store.location(), label["format"].as_u64().ok_or_else(altered)?);
     ensure!(format == FORMAT, "{location} has format {format}, and this version of Howdah reads only format {FORMAT}");
     Ok(Some(label["owner"].as_u64().ok_or_else(altered)?))
+}
+
+fn close_to_others(folder: &std::path::Path) -> std::io::Result<()> {
+    let mode = folder.metadata()?.permissions().mode();
+    if mode & 0o007 == 0 { Ok(()) } else { std::fs::set_permissions(folder, PermissionsExt::from_mode(mode & !0o007)) }
 }
 
 fn foreign(location: &Location) -> String {

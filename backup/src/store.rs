@@ -32,8 +32,7 @@ impl Store {
     pub async fn open(access: &StoreAccess) -> anyhow::Result<Store> {
         let access = Arc::new(access.clone());
         let shared = access.clone();
-        // It looks at a folder that may be remote, or loads the system's certificates.
-        let objects = tokio::task::spawn_blocking(move || connect(&shared)).await?;
+        let objects = blocking(move || connect(&shared)).await?;
         Ok(Store { objects: objects.map_err(|error| explain(&access, "open", &error))?, access })
     }
 
@@ -84,9 +83,17 @@ impl Store {
         verb: &str,
         work: impl Future<Output = object_store::Result<T>> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let runtime = RUNTIME.as_ref().map_err(|error| anyhow!("cannot start a thread: {error}"))?;
-        AbortOnDropHandle::new(runtime.spawn(work)).await?.map_err(|error| explain(&self.access, verb, &error.into()))
+        AbortOnDropHandle::new(runtime()?.spawn(work)).await?.map_err(|error| explain(&self.access, verb, &error.into()))
     }
+}
+
+fn runtime() -> anyhow::Result<&'static Runtime> {
+    RUNTIME.as_ref().map_err(|error| anyhow!("cannot start a thread: {error}"))
+}
+
+/// For work on a folder. One that is remote may hang, which must use up none of the daemon's own threads.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> anyhow::Result<T> {
+    Ok(runtime()?.spawn_blocking(work).await?)
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is the provider that tonic is built with")]
