@@ -83,7 +83,9 @@ impl Store {
         verb: &str,
         work: impl Future<Output = object_store::Result<T>> + Send + 'static,
     ) -> anyhow::Result<T> {
-        AbortOnDropHandle::new(runtime()?.spawn(work)).await?.map_err(|error| explain(&self.access, verb, &error.into()))
+        AbortOnDropHandle::new(runtime()?.spawn(work))
+            .await?
+            .map_err(|error| explain(&self.access, verb, &error.into()))
     }
 }
 

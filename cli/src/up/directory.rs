@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 const FORMAT: u64 = 1;
-const DEFAULT_SIZE: Size = Size { workers: 2, coordinators: 1, standbys: 0 };
+const DEFAULT_SIZE: Size = Size { workers: 2, coordinators: 1, standbys: 0, removed_groups: 0 };
 const PASSWORD_LENGTH: usize = 24;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -19,6 +19,16 @@ pub struct Size {
     pub coordinators: u32,
     /// In each group.
     pub standbys: u32,
+    /// A restored cluster has gaps where its source had removed groups. The lowest bit stands for group 1.
+    #[serde(default)]
+    pub removed_groups: u64,
+}
+
+impl Size {
+    pub fn groups(self) -> impl Iterator<Item = u32> {
+        let is_present = move |group: &u32| self.removed_groups.unbounded_shr(group - 1) & 1 == 0;
+        (1..).filter(is_present).take(self.workers as usize)
+    }
 }
 
 #[derive(Serialize)]
@@ -62,6 +72,7 @@ impl ClusterDirectory {
         Ok(Size {
             workers: choose("workers", workers, |size| size.workers)?,
             coordinators: choose("coordinators", coordinators, |size| size.coordinators)?,
+            removed_groups: self.stored.map_or(0, |stored| stored.removed_groups),
             standbys: match standbys {
                 Some(more) if self.stored.is_some_and(|stored| stored.standbys < more) => more,
                 _ => choose("standbys", standbys, |size| size.standbys)?,

@@ -22,7 +22,7 @@ pub fn daemon_name(role: &str, number: u32) -> String {
 
 /// Each worker's group, its number among the group's standbys or 0, and its name.
 pub fn workers(size: Size) -> impl Iterator<Item = (u32, u32, String)> {
-    (1..=size.workers).flat_map(move |group| {
+    size.groups().flat_map(move |group| {
         (0..=size.standbys).map(move |standby| match standby {
             0 => (group, standby, daemon_name(WORKER, group)),
             _ => (group, standby, format!("{}-standby-{standby}", daemon_name(WORKER, group))),

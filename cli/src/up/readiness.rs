@@ -62,7 +62,7 @@ async fn probe(daemon: &Daemon, layout: &Layout) -> anyhow::Result<()> {
 
 async fn probe_standbys(layout: &Layout) -> anyhow::Result<()> {
     let status = howdah_client::Admin::connect(&layout.url).await?.status().await?;
-    for primary in status.workers.iter().filter(|worker| worker.group <= layout.size.workers) {
+    for primary in status.workers.iter().filter(|worker| layout.size.groups().any(|group| group == worker.group)) {
         let standbys = primary.replication.iter().flat_map(|replication| &replication.standbys);
         let synchronous = standbys.filter(|standby| standby.is_healthy && standby.state == "synchronous").count();
         let is_ready = primary.is_reachable && synchronous >= layout.size.standbys as usize;

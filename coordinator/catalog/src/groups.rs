@@ -43,6 +43,10 @@ pub enum GroupRejected {
     NoPrimary(GroupId),
     #[error("worker group {0} has {MOST_STANDBYS} standbys already")]
     TooManyStandbys(GroupId),
+    #[error(
+        "this cluster was restored, and this worker's data is not that of group {0}; fill an empty directory with `howdah restore --group {0}`"
+    )]
+    NotRestored(GroupId),
     #[error("the group has changed meanwhile")]
     Overtaken,
 }
@@ -75,6 +79,9 @@ fn check(catalog: &Catalog, arrival: &Arrival) -> Result<(), GroupRejected> {
     let known = catalog.groups.get(id).filter(|known| !known.name.is_empty());
     match known {
         None if arrival.joins_as_standby => return Err(GroupRejected::NoPrimary(*id)),
+        None if catalog.groups.get(id).is_some_and(|vacant| vacant.system_id != arrival.system_id) => {
+            return Err(GroupRejected::NotRestored(*id));
+        }
         Some(known) if !has_member(known) && !arrival.joins_as_standby => {
             return Err(GroupRejected::GroupTaken { id: *id, known: known.name.clone(), offered: name.clone() });
         }

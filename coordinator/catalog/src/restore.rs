@@ -43,7 +43,8 @@ impl Export {
             catalog.roster.standings.insert(group, Standing::Removed);
         }
         for group in catalog.groups.values_mut() {
-            *group = Group { platform: std::mem::take(&mut group.platform), ..Group::default() };
+            let (platform, system_id) = (std::mem::take(&mut group.platform), group.system_id);
+            *group = Group { platform, system_id, ..Group::default() };
         }
         serde_json::to_string(&self)
     }
