@@ -3,9 +3,14 @@
 //! It takes locks that one PostgreSQL would not: in each group, and on the tables of the stored code that it outdates.
 
 use super::Session;
+use crate::executor::Call;
 use crate::schema;
+use howdah_common::ids::GroupId;
+use pg_query::NodeEnum;
 use howdah_common::error::{SqlResult, SqlState};
 use howdah_planner::Statement;
+
+const OFFER: &str = "SELECT howdah.offer_to_give_way($1, $2)";
 
 impl Session {
     /// A statement whose transaction held nothing before it can be rolled back with the client none the wiser.
@@ -13,10 +18,19 @@ impl Session {
         let executor = &mut self.executor;
         let (block, start) = (executor.transaction.block, executor.client.position());
         let holds_nothing = executor.transaction.first_group().is_none() && executor.milestones() == 0;
-        let may_repeat = holds_nothing && executor.in_transaction();
+        let only_locks = matches!(statement.node, NodeEnum::LockStmt(_) | NodeEnum::TruncateStmt(_));
+        if !holds_nothing || only_locks || !executor.in_transaction() {
+            return schema::run(executor, statement).await;
+        }
+        let mut has_given_way = false;
         loop {
-            match schema::run(executor, statement).await {
-                Err(error) if may_repeat && error.is(SqlState::DEADLOCK_DETECTED) => {}
+            let offer = Call::internal(OFFER).bind(&executor.catalog().cluster_key.0).bind(has_given_way);
+            let outcome = match executor.call(GroupId::HOME, offer).await {
+                Ok(_) => schema::run(executor, statement).await,
+                Err(error) => Err(error),
+            };
+            match outcome {
+                Err(error) if error.is(SqlState::DEADLOCK_DETECTED) => has_given_way = true,
                 outcome => return outcome,
             }
             executor.quiesce().await;

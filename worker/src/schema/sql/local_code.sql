@@ -213,6 +213,39 @@ CREATE FUNCTION howdah.is_recorded(current howdah.local_code[]) RETURNS boolean 
 RETURN NOT EXISTS (SELECT FROM unnest(current) c FULL JOIN howdah.local_code l USING (kind, object, fingerprint)
                    WHERE c.kind IS NULL OR l.kind IS NULL);
 
+-- Precedes DDL that the coordinator can run again. One that has given way once comes with its lock on the records first.
+CREATE FUNCTION howdah.offer_to_give_way(key text, has_given_way boolean) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.check_key(key), set_config('howdah.gives_way', (NOT has_given_way)::text, true);
+    IF has_given_way THEN
+        LOCK TABLE howdah.local_code IN SHARE ROW EXCLUSIVE MODE;
+    END IF;
+END $$;
+
+CREATE FUNCTION howdah.try_lock_records(mode text) RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
+BEGIN
+    EXECUTE format('LOCK TABLE howdah.local_code IN %s MODE', mode);
+    RETURN true;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN false;
+END $$;
+
+-- Whoever has the lock may need this transaction's tables, to print the code that names them. PostgreSQL would take a
+-- second to find that deadlock, and might end the transaction that is further on.
+CREATE FUNCTION howdah.lock_records(mode text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('howdah.gives_way', true) = 'true' AND current_setting('lock_timeout') = '0' THEN
+        WHILE NOT howdah.try_lock_records(mode) LOOP
+            IF EXISTS (SELECT FROM pg_locks WHERE relation = 'howdah.local_code'::regclass AND granted
+                                              AND pg_backend_pid() = ANY (pg_blocking_pids(pid))) THEN
+                RAISE deadlock_detected USING MESSAGE = 'deadlock detected';
+            END IF;
+        END LOOP;
+    END IF;
+    EXECUTE format('LOCK TABLE howdah.local_code IN %s MODE', mode);
+END $$;
+
 -- Records the results of the last round, and returns the objects that are stale now. One's result can outdate another's.
 --
 -- A transaction that changes the records excludes those that install copies from them. Each looks first which of the
@@ -226,11 +259,10 @@ BEGIN
     IF results <> '[]' THEN
         INSERT INTO howdah.local_code SELECT * FROM jsonb_populate_recordset(NULL::howdah.local_code, results)
         ON CONFLICT (kind, object) DO UPDATE SET fingerprint = excluded.fingerprint, result = excluded.result;
-    ELSIF howdah.is_recorded(howdah.current_code()) THEN
-        -- What another transaction records meanwhile is current too, but for what this one has changed.
-        LOCK TABLE howdah.local_code IN ROW EXCLUSIVE MODE;
     ELSE
-        LOCK TABLE howdah.local_code IN SHARE ROW EXCLUSIVE MODE;
+        PERFORM howdah.lock_records(CASE WHEN howdah.is_recorded(howdah.current_code()) THEN 'ROW EXCLUSIVE'
+                                         ELSE 'SHARE ROW EXCLUSIVE' END);
+        PERFORM set_config('howdah.gives_way', '', true);
     END IF;
     current := howdah.current_code();
     IF howdah.is_recorded(current) THEN
