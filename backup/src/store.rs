@@ -134,7 +134,9 @@ fn connect(access: &StoreAccess) -> anyhow::Result<Arc<dyn ObjectStore>> {
 /// A store that refuses a request may quote it, keys and all.
 fn explain(access: &StoreAccess, verb: &str, error: &anyhow::Error) -> anyhow::Error {
     let (mut text, root) = (error.to_string(), error.root_cause().to_string());
-    if !text.contains(&root) {
+    if verb == "open" {
+        text = root;
+    } else if !text.contains(&root) {
         text = format!("{text}: {root}");
     }
     if let Credentials::Keys { id, secret, session_token } = &access.credentials {

@@ -128,3 +128,42 @@ pub fn apply(state: &mut State, seed: State) -> Applied {
     }
     Applied::Recorded
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::groups::{Arrival, GroupRejected};
+    use crate::state::{Outcome, Rejected};
+    use howdah_common::ids::GroupId;
+
+    fn run(state: &mut State, command: Command) -> Outcome {
+        state.apply(Request { id: rand::random(), command })
+    }
+
+    fn register(state: &mut State, name: &str, system_id: u64) -> Outcome {
+        let (address, key) = (format!("{name}:7002"), Secret(format!("key {system_id}")));
+        let arrival = Arrival { group: GroupId::HOME, name: name.into(), address, key, ..Arrival::default() };
+        run(state, Command::Register(Arrival { system_id: Some(system_id), ..arrival }))
+    }
+
+    #[test]
+    fn a_restored_catalog_forgets_the_sources_workers_and_takes_only_restored_ones() {
+        let mut source = State::default();
+        register(&mut source, "old", 7).unwrap();
+        let json = Export { format: FORMAT, state: source }.to_json().unwrap();
+        assert!(!json.contains("old:7002"));
+        let seed = |marker| Command::Restore(Box::new(Export::restored(&json, marker).unwrap().state));
+        let key = |marker| Export::restored(&json, marker).unwrap().catalog().cluster_key.clone();
+        assert!(key("a") != key("b") && key("a").0 != "key 7");
+
+        let mut state = State::default();
+        run(&mut state, seed("a")).unwrap();
+        assert_eq!(register(&mut state, "new", 8), Err(Rejected::Group(GroupRejected::NotRestored(GroupId::HOME))));
+        register(&mut state, "new", 7).unwrap();
+        run(&mut state, seed("b")).unwrap();
+        assert_eq!(
+            (&state.catalog.cluster_key, state.catalog.groups[&GroupId::HOME].name.as_str()),
+            (&key("a"), "new")
+        );
+    }
+}

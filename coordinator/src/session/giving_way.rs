@@ -5,10 +5,10 @@
 use super::Session;
 use crate::executor::Call;
 use crate::schema;
-use howdah_common::ids::GroupId;
-use pg_query::NodeEnum;
 use howdah_common::error::{SqlResult, SqlState};
+use howdah_common::ids::GroupId;
 use howdah_planner::Statement;
+use pg_query::NodeEnum;
 
 const OFFER: &str = "SELECT howdah.offer_to_give_way($1, $2)";
 

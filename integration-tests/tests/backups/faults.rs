@@ -11,8 +11,8 @@ use std::fs;
 use std::time::Duration;
 
 /// Ten accounts are sure to span the groups.
-const TRANSFER: &str = "UPDATE accounts SET balance = balance + CASE id WHEN 1 THEN 9 ELSE -1 END WHERE id <= 10";
-const FIRST_BALANCE: &str = "SELECT balance FROM accounts WHERE id = 1";
+pub const TRANSFER: &str = "UPDATE accounts SET balance = balance + CASE id WHEN 1 THEN 9 ELSE -1 END WHERE id <= 10";
+pub const FIRST_BALANCE: &str = "SELECT balance FROM accounts WHERE id = 1";
 
 pub async fn await_status(backups: &Backups, what: &str, holds: impl Fn(&BackupStatus) -> bool) -> BackupStatus {
     eventually(what, async || {

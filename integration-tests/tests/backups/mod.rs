@@ -3,6 +3,7 @@
 mod bucket;
 mod damage;
 mod faults;
+mod topology;
 
 use crate::check::assert_sound;
 use howdah_client::Backups;
