@@ -207,6 +207,20 @@ impl Colocation {
         &self.shards[self.shards.partition_point(|shard| shard.max_hash < hash).min(self.shards.len() - 1)]
     }
 
+    /// The shard with which the entries of global indexes that have this hash live. For an append table that is always
+    /// its first, so that none changes its place when the table grows.
+    pub fn entry_shard(&self, hash: i32) -> &Shard {
+        self.shard_for(if matches!(self.layout, Layout::Append { .. }) { i32::MIN } else { hash })
+    }
+
+    /// The lowest and the highest hash for which [`Colocation::entry_shard`] is this shard, or this part of one.
+    pub fn entry_hashes(&self, shard: &Shard) -> Option<[i32; 2]> {
+        let is_at = |hash| self.layout != Layout::Hash && self.entry_shard(hash).id == shard.id;
+        let low = if is_at(i32::MIN) { i32::MIN } else { shard.min_hash };
+        let high = if is_at(i32::MAX) { i32::MAX } else { shard.max_hash };
+        (self.layout == Layout::Hash || is_at(low)).then_some([low, high])
+    }
+
     /// The shard that takes an append table's new rows.
     pub fn open_shard(&self) -> &Shard {
         match self.layout {

@@ -67,8 +67,8 @@ pub enum Goal {
     /// Spreads a table of the home group over the co-location's shards.
     Distribute {
         table: TableId,
-        /// The call of `create_distributed_table` that completes it, as the home group has described it.
-        request: String,
+        /// What `howdah.distribution_plan` has made of the request, in JSON.
+        plan: String,
     },
 }
 

@@ -3,6 +3,7 @@
 use crate::Config;
 use crate::executor::{Offers, Scopes};
 use crate::link::Links;
+use crate::pauses::Pauses;
 use crate::registry::{self, Registry};
 use crate::session::PlanCache;
 use futures::future::join_all;
@@ -38,6 +39,7 @@ pub struct Coordinator {
     pub plans: PlanCache,
     pub scopes: Scopes,
     pub offers: Offers,
+    pub pauses: Pauses,
     /// The versions of seals that were found broken, which the catalog may still have.
     pub broken_seals: Mutex<LruCache<i64, ()>>,
     peers: BTreeMap<CoordinatorId, SessionsClient<Channel>>,
@@ -81,6 +83,7 @@ impl Coordinator {
             plans: PlanCache::default(),
             scopes: Scopes::default(),
             offers: Offers::default(),
+            pauses: Pauses::default(),
             last_started: AtomicU64::new(0),
         })
     }

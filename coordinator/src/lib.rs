@@ -8,6 +8,7 @@ mod copy;
 mod executor;
 mod frontend;
 mod link;
+mod pauses;
 pub mod protocol;
 mod registry;
 mod schema;
@@ -54,6 +55,7 @@ async fn serve(config: &Config, raft: &Handle) -> anyhow::Result<()> {
     let daemons = raft.spawn(serve_daemons(coordinator.clone(), config.listen));
     tokio::spawn(controller::backup::drive(coordinator.clone()));
     tokio::spawn(controller::failover::drive(coordinator.clone()));
+    tokio::spawn(controller::drive_transfers(coordinator.clone()));
     tokio::spawn(transaction::watch_waits(coordinator.clone()));
     tokio::spawn(schema_view::settle_abandoned_changes(coordinator.clone()));
     tokio::spawn(statistics::keep_fresh(coordinator.clone()));
@@ -69,6 +71,7 @@ async fn serve(config: &Config, raft: &Handle) -> anyhow::Result<()> {
 
 async fn serve_daemons(coordinator: Arc<Coordinator>, address: SocketAddr) -> anyhow::Result<()> {
     let routes = coordinator.catalog.routes().add_service(registry::service(coordinator.registry.clone()));
+    let routes = routes.add_service(pauses::service(coordinator.clone()));
     let incoming = TcpIncoming::from(listen(address).await?).with_nodelay(Some(true));
     Ok(coordinator.identity.server()?.add_routes(routes).serve_with_incoming(incoming).await?)
 }

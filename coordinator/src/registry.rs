@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tonic::{Request, Response, Status};
 
@@ -36,6 +37,8 @@ pub struct Handle {
     pub number: u32,
     pub secret: i32,
     pub activity: Mutex<Activity>,
+    /// The classes of shard that its transaction may use, which a cut-over waits for.
+    pub claims: AtomicU64,
     /// Bounded by each lease's credit.
     inbox: UnboundedSender<Inbound>,
     terminator: Mutex<Option<AbortHandle>>,
@@ -145,7 +148,14 @@ impl Registry {
         };
         let (inbox, receiver) = unbounded_channel();
         let activity = Mutex::new(Activity { connected: now(), ..Activity::default() });
-        let handle = Arc::new(Handle { number, secret: rand::random(), activity, inbox, terminator: Mutex::default() });
+        let handle = Arc::new(Handle {
+            number,
+            secret: rand::random(),
+            activity,
+            claims: AtomicU64::new(0),
+            inbox,
+            terminator: Mutex::default(),
+        });
         table.sessions.insert(number, handle.clone());
         (handle, receiver)
     }

@@ -72,6 +72,11 @@ impl Session {
 
     /// Runs `COMMIT`, or a write that commits by itself.
     pub async fn commit(&mut self, sql: &str) -> Result<Answer, Miss> {
+        self.commit_excusing(sql, |_| false).await
+    }
+
+    /// For a statement that may also fail in ways of its own.
+    pub async fn commit_excusing(&mut self, sql: &str, is_excused: fn(&Failure) -> bool) -> Result<Answer, Miss> {
         let mut connection = self.connection.take().ok_or(Miss::Failed)?;
         let protocol = if self.random.random() { Protocol::Simple } else { Protocol::Extended };
         let mut answer =
@@ -84,7 +89,7 @@ impl Session {
         if is_lone_read && failure.as_ref().is_some_and(|failure| failure.code == DEADLOCK) {
             self.report(format!("a read by itself was a deadlock's victim: {sql}"));
         }
-        failure.map_or(Ok(answer), |failure| Err(self.note_failure(sql, &failure)))
+        failure.map_or(Ok(answer), |it| Err(if is_excused(&it) { Miss::Failed } else { self.note_failure(sql, &it) }))
     }
 
     pub fn report(&self, violation: String) {

@@ -67,11 +67,6 @@ const MOVEMENT: &[&str] = &[
     "citus_rebalance_stop()",
     "rebalance_table_shards('orders')",
     "get_rebalance_table_shards_plan()",
-    "citus_move_shard_placement(1, 'a', 1, 'b', 2)",
-    "citus_copy_shard_placement(1, 'a', 1, 'b', 2, 'block_writes')",
-    "citus_split_shard_by_split_points(1, ARRAY['0'], ARRAY[1, 2], 'force_logical')",
-    "isolate_tenant_to_new_shard('orders', 7, 'CASCADE')",
-    "isolate_tenant_to_new_shard('three', 'seven')",
 ];
 
 async fn check_refusals(session: &mut Connection) {

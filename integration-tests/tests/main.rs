@@ -35,6 +35,7 @@ mod skipping;
 mod spatial;
 mod statistics;
 mod supervisor;
+mod transfers;
 mod up;
 mod visibility;
 mod wire;

@@ -2,6 +2,7 @@
 
 use crate::postgres::supervisor::PostgresConfig;
 use crate::replication::ReplicationConfig;
+use crate::sync::SyncConfig;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -36,4 +37,6 @@ pub struct Config {
     pub replication: ReplicationConfig,
     #[command(flatten)]
     pub postgres: PostgresConfig,
+    #[command(flatten)]
+    pub sync: SyncConfig,
 }

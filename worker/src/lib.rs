@@ -10,6 +10,7 @@ mod replication;
 pub mod schema;
 mod sealing;
 mod service;
+mod sync;
 mod tasks;
 
 pub use config::Config;
@@ -44,6 +45,7 @@ struct Worker {
     mandate: Mandate,
     monitor: Monitor,
     freshness: replication::Freshness,
+    syncs: sync::Syncs,
     /// The newest schema version that may have been committed here.
     schema_version: AtomicU64,
     /// Set once every transaction that was prepared before this start has been finished.
@@ -102,6 +104,7 @@ async fn serve(site: Site, registration: Registration, mandate: Mandate) -> anyh
         mandate,
         monitor: Monitor::new(supervisor, GroupId(config.group)),
         freshness: Default::default(),
+        syncs: sync::Syncs::new(config.sync.clone()),
         schema_version: AtomicU64::new(registration.schema_version),
         recovered: SetOnce::new(),
     });
@@ -118,6 +121,7 @@ async fn serve(site: Site, registration: Registration, mandate: Mandate) -> anyh
     let keeper = Keeper::new(worker.clone());
     let routes = routes.add_service(replication::service(&site, Some(keeper.clone())));
     let routes = routes.add_service(backup::service(worker.clone(), config));
+    let routes = routes.add_service(sync::service(worker.clone()));
     tokio::select! {
         outcome = site.listen(routes) => outcome,
         outcome = keeper.run(supervisor) => outcome,

@@ -95,6 +95,7 @@ impl worker_server::Worker for Service {
     }
 
     async fn disconnect(&self, request: Request<Name>) -> Result<Response<Empty>, Status> {
+        self.0.syncs.vacate(&request.get_ref().name);
         self.0.pool.disconnect(&request.get_ref().name);
         self.0.monitor.disconnect(&request.get_ref().name);
         Ok(Response::new(Empty {}))

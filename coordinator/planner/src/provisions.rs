@@ -14,6 +14,10 @@ use serde::Deserialize;
 pub enum Provision {
     /// The workers, and where the cluster's catalog puts each shard.
     Layout,
+    /// The replicas of shards, and how stale each is.
+    Replicas,
+    /// An id that no shard has.
+    ShardId,
     /// The size of each shard.
     Shards,
     /// The planner's statistics.
@@ -57,6 +61,8 @@ const NEEDS: &[(&str, &[Provision])] = &[
     ("citus_total_relation_size", &[COPIES]),
     ("get_shard_id_for_distribution_column", &[Provision::Layout]),
     ("howdah_distribution", &[Provision::Layout]),
+    ("howdah_replicas", &[Provision::Layout, Provision::Replicas]),
+    ("isolate_tenant_to_new_shard", &[Provision::Layout, Provision::ShardId]),
     ("howdah_statistics", &[Provision::Statistics]),
     ("master_get_active_worker_nodes", &[Provision::Layout]),
     ("pg_dist_node", &[Provision::Layout]),
@@ -70,6 +76,8 @@ impl Provision {
         match self {
             Provision::Layout => "layout",
             Provision::Shards => "shards",
+            Provision::Replicas => "replicas",
+            Provision::ShardId => "shard_id",
             Provision::Statistics => "statistics",
             Provision::Files { with_copies: false } => "files",
             Provision::Files { with_copies: true } => "copies",

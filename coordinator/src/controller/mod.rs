@@ -4,3 +4,5 @@ pub mod backup;
 pub mod failover;
 mod own_session;
 mod transfers;
+
+pub use transfers::drive_transfers;

@@ -1,5 +1,4 @@
 //! Lets the controller run transactions as a client's session does.
-#![allow(dead_code)]
 
 use crate::Coordinator;
 use crate::executor::{Executor, Settings};

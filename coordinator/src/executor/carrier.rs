@@ -5,9 +5,10 @@ use super::flight::{Flight, Member};
 use super::{Executor, Origin, Work, Writing};
 use crate::link::LeaseId;
 use howdah_common::error::{SqlError, SqlResult};
-use howdah_common::ids::GroupId;
+use howdah_common::ids::{GroupId, ShardId};
 use howdah_proto::tasks::request::Kind;
-use howdah_proto::tasks::{self, Cut, Opening, Residue, Task, UNSHARDED};
+use howdah_proto::tasks::{self, Cut, Opening, ReplicaRead, Residue, Task, UNSHARDED};
+use std::time::Duration;
 
 /// What a lease is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -109,6 +110,8 @@ impl Executor {
             return Err(SqlError::session_lost());
         }
         let id = self.transaction.id;
+        let replica = self.attempt.replica.filter(|(holder, ..)| *holder == group);
+        let replica = replica.map(|(_, id, most)| ReplicaRead { id: id.0, staleness_ms: most.as_millis() as u64 });
         let opening = Opening {
             login: self.login.clone(),
             database_id: self.database.0,
@@ -118,8 +121,13 @@ impl Executor {
             session_number: self.leases.handle.number,
             needs_parked: group == GroupId::HOME,
             login_version: self.login_version.0,
+            replica,
         };
         Ok(self.leases.open(self.coordinator.links.stream(group), opening))
+    }
+
+    pub fn allow_staleness(&mut self, replica: Option<(GroupId, ShardId, Duration)>) {
+        self.attempt.replica = replica;
     }
 
     pub fn send_task(&mut self, member: &Member, mut task: Box<Task>) {

@@ -7,6 +7,7 @@ mod agreement;
 mod appending;
 mod call;
 mod carrier;
+mod claims;
 mod clock;
 mod delivered;
 mod delivery;
@@ -43,6 +44,7 @@ mod work;
 pub use appending::Filling;
 pub use call::{Call, Reply};
 pub use carrier::Holding;
+pub use claims::EVERY_SHARD;
 pub use clock::TransactionClock;
 pub use errands::KnownSequences;
 pub use flight::{Flight, Member, Piece};
@@ -67,10 +69,11 @@ use crate::wire::Client;
 use bytes::Bytes;
 use howdah_common::catalog::Catalog;
 use howdah_common::error::SqlResult;
-use howdah_common::ids::{DatabaseId, GroupId, SchemaVersion};
+use howdah_common::ids::{DatabaseId, GroupId, SchemaVersion, ShardId};
 use howdah_proto::tasks::Name;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::time::Instant;
 
 pub struct Executor {
@@ -116,6 +119,10 @@ struct Attempt {
     is_first: bool,
     /// A group declined the stamp that it was offered.
     was_declined: bool,
+    /// A cut-over has come between its plan and its claim.
+    was_displaced: bool,
+    /// The replica that its next lease in that group reads, and how stale that may be.
+    replica: Option<(GroupId, ShardId, Duration)>,
     interrupt: Option<Interrupt>,
     index_batch: Option<global_index::Batch>,
     /// The groups that retain a snapshot for it.

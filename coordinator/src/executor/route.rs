@@ -4,9 +4,10 @@ use super::render::Renderer;
 use super::skipping::Skipped;
 use super::stages::Staged;
 use super::{Execution, Executor, Formats, Origin, Work};
-use howdah_common::catalog::{Colocation, Shard};
+use howdah_common::catalog::{Catalog, Colocation, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId};
+use howdah_common::jobs::Piece;
 use howdah_common::layout::Layout;
 use howdah_planner::plan::{
     Access, Command, CurrentOf, Delivery, Fragment, Input, Keys, Merge, Retained, Sql, Stage, Step, Target,
@@ -55,6 +56,12 @@ impl<'a> Placed<'a> {
         let places = vec![Place::new(shard.group, vec![shard])];
         Placed { sql, access, inputs, recheck: None, merge: None, places, filters: &[], skipped: Skipped::new() }
     }
+
+    pub fn on_replica(sql: &'a Sql, piece: &Piece) -> Self {
+        let mut placed = Placed::on_shard(sql, Access::Read, &[], Shard { id: piece.copy, ..piece.shard });
+        placed.places[0].is_replica = true;
+        placed
+    }
 }
 
 #[derive(Clone)]
@@ -68,11 +75,13 @@ pub struct Place {
     pub is_idle: bool,
     /// An append table, and how many shards it was known to have.
     pub growth: Option<(ColocationId, usize)>,
+    /// Its one shard is a replica.
+    pub is_replica: bool,
 }
 
 impl Place {
     fn new(group: GroupId, shards: Vec<Shard>) -> Self {
-        Place { group, shards, seals: Vec::new(), is_idle: false, growth: None }
+        Place { group, shards, seals: Vec::new(), is_idle: false, growth: None, is_replica: false }
     }
 
     /// The conditions under which its shards are all that count.
@@ -82,7 +91,8 @@ impl Place {
             let versions: Vec<_> = self.seals.iter().map(i64::to_string).collect();
             format!("(SELECT howdah.check_seals('{{{}}}', {}))", versions.join(","), !self.is_idle)
         });
-        growth.into_iter().chain(seals)
+        let replica = self.is_replica.then(|| format!("(SELECT howdah.check_loaded({}))", self.shards[0].id));
+        growth.into_iter().chain(seals).chain(replica)
     }
 
     pub fn mask(&self) -> u64 {
@@ -266,6 +276,11 @@ impl Executor {
     }
 
     pub fn colocation(&self, id: ColocationId) -> SqlResult<Arc<Colocation>> {
+        let cut_overs = |catalog: &Catalog| catalog.databases.get(&self.database).map_or(0, |it| it.cut_overs);
+        // Only a coordinator that has missed a pause gets here.
+        if self.transaction.snapshot.as_ref().is_some_and(|then| cut_overs(then) < cut_overs(&self.planned)) {
+            return Err(super::faults::overtaken());
+        }
         let found =
             self.planned_catalog().databases.get(&self.database).and_then(|it| it.colocations.get(&id).cloned());
         found.ok_or_else(|| {

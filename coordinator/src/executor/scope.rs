@@ -81,14 +81,14 @@ pub struct Names {
 
 impl Executor {
     pub fn scope(&mut self) -> Arc<Scope> {
-        let version = self.planned.schema_version;
+        let version = self.planned.plan_version;
         if let Some((scope, known, settings)) = &self.names.current
             && *known == version
             && Arc::ptr_eq(settings, &self.settings)
         {
             return scope.clone();
         }
-        let sees_old_schema = self.transaction.snapshot.as_ref().is_some_and(|old| old.schema_version != version);
+        let sees_old_schema = self.transaction.snapshot.as_ref().is_some_and(|old| old.plan_version != version);
         self.transaction.has_own_names |= sees_old_schema;
         let scopes = &self.coordinator.scopes;
         let scope = if self.names.has_temporary_objects || self.transaction.has_own_names {

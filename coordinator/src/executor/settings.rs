@@ -1,6 +1,7 @@
 //! A session's settings, which each of its tasks carries.
 
 use bytes::{BufMut, Bytes};
+use howdah_common::error::{SqlError, SqlResult, SqlState};
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -22,12 +23,13 @@ pub const REPORTED: [&str; 13] = [
     "TimeZone",
 ];
 /// What else the coordinator needs to know.
-pub const OBSERVED: [&str; 12] = [
+pub const OBSERVED: [&str; 13] = [
     "array_nulls",
     "default_transaction_isolation",
     "extra_float_digits",
     "howdah.count_distinct_error_rate",
     "howdah.join_strategy",
+    REPLICA_STALENESS,
     "howdah.max_shard_size",
     "idle_in_transaction_session_timeout",
     "idle_session_timeout",
@@ -36,6 +38,8 @@ pub const OBSERVED: [&str; 12] = [
     "search_path",
     "statement_timeout",
 ];
+
+const REPLICA_STALENESS: &str = "howdah.max_replica_staleness";
 
 /// It stays on in the groups, and only shows what the session has set.
 pub const FORCED: &str = "synchronous_commit";
@@ -59,6 +63,7 @@ pub struct Settings {
     pub statement_timeout: Option<Duration>,
     pub idle_in_transaction_timeout: Option<Duration>,
     pub idle_timeout: Option<Duration>,
+    pub reads_replicas: bool,
     encoded: OnceLock<Bytes>,
 }
 
@@ -86,6 +91,7 @@ impl Settings {
             "statement_timeout" => self.statement_timeout = shown_time(value),
             "idle_in_transaction_session_timeout" => self.idle_in_transaction_timeout = shown_time(value),
             "idle_session_timeout" => self.idle_timeout = shown_time(value),
+            REPLICA_STALENESS => self.reads_replicas = !["", "0"].contains(&value),
             _ => {}
         }
         self.effective.insert(name, value.into());
@@ -93,6 +99,16 @@ impl Settings {
 
     pub fn value(&self, name: &str) -> &str {
         self.effective.get(name).map_or("", String::as_str)
+    }
+
+    /// PostgreSQL takes any text for it. A number alone counts milliseconds.
+    pub fn replica_staleness(&self) -> SqlResult<Duration> {
+        let text = self.value(REPLICA_STALENESS);
+        let time = text.parse().ok().map(Duration::from_millis).or_else(|| shown_time(&text.replace(' ', "")));
+        time.ok_or_else(|| {
+            let message = format!("invalid value for parameter \"{REPLICA_STALENESS}\": \"{text}\"");
+            SqlError::raised(SqlState::INVALID_PARAMETER_VALUE, message)
+        })
     }
 
     /// These settings after `undone` were in force. PostgreSQL never forgets a custom name: it reads as ''.
@@ -130,7 +146,11 @@ impl Settings {
 fn shown_time(text: &str) -> Option<Duration> {
     let (count, unit) = text.split_at(text.find(char::is_alphabetic)?);
     let units = [("ms", 1), ("s", 1000), ("min", 60_000), ("h", 3_600_000), ("d", 86_400_000)];
-    Some(Duration::from_millis(count.parse::<u64>().ok()? * units.into_iter().find(|(name, _)| *name == unit)?.1))
+    count
+        .parse::<u64>()
+        .ok()?
+        .checked_mul(units.into_iter().find(|(name, _)| *name == unit)?.1)
+        .map(Duration::from_millis)
 }
 
 fn encode<'a>(settings: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<u8> {

@@ -44,9 +44,7 @@ pub async fn copy_to_shards(executor: &mut Executor) -> SqlResult<()> {
         let record = keyed(executor, "SELECT howdah.stale_code($1, $2)").bind(json!(results));
         let stale: Vec<Stale> = ask_home_json(executor, record).await?;
         if stale.is_empty() {
-            let items = ask_home(executor, Call::internal("SELECT howdah.code_to_install()")).await?;
-            let install = keyed(executor, "SELECT howdah.install_code($1, $2)").bind(items.unwrap_or_default());
-            return call_all(executor, &executor.groups(), install).await.map(drop);
+            return install_code(executor, &executor.groups()).await;
         }
         results.clear();
         let mut known = HashMap::new();
@@ -58,6 +56,13 @@ pub async fn copy_to_shards(executor: &mut Executor) -> SqlResult<()> {
         }
     }
     Err(unexpected("the copies of functions and views do not settle"))
+}
+
+/// Gives these groups' shards the copies that they lack.
+pub async fn install_code(executor: &mut Executor, groups: &[GroupId]) -> SqlResult<()> {
+    let items = ask_home(executor, Call::internal("SELECT howdah.code_to_install()")).await?;
+    let install = keyed(executor, "SELECT howdah.install_code($1, $2)").bind(items.unwrap_or_default());
+    call_all(executor, groups, install).await.map(drop)
 }
 
 impl Names {

@@ -2,15 +2,18 @@
 
 use super::calls::{SEARCH_PATH, ask_home, call_all, complete_rows, keyed, unexpected};
 use super::rows::{self, Source};
-use super::{change, code, global_index};
+use super::{change, code, global_index, transfers};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::{Change, Distribution, Shard};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::{ColocationId, GroupId, NamespaceId, TableId};
+use howdah_common::jobs::Goal;
 use howdah_common::layout::Layout;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
+
+const CONCURRENTLY: &str = "create_distributed_table_concurrently";
 
 /// Tables that the home group has checked, and where their rows are to be. Reference tables have no layout.
 #[derive(Serialize, Deserialize)]
@@ -68,15 +71,56 @@ pub async fn carry_out_requests(executor: &mut Executor) -> SqlResult<()> {
             global_index::create(executor, &request).await?;
             continue;
         }
+        if details.get("transfer").is_some() {
+            transfers::note_request(executor, &request).await?;
+            continue;
+        }
         let database = executor.catalog().database(executor.database());
         let counts: BTreeMap<_, _> = database.colocations.iter().map(|(id, it)| (id, it.shards.len())).collect();
         let examine = Call::internal("SELECT howdah.examine_request($1, $2)").bind(request).bind(json!(counts));
-        if let Some(plan) = ask_home(executor, examine).await? {
+        let Some(plan) = ask_home(executor, examine).await? else { continue };
+        if details["action"] == CONCURRENTLY {
+            order_distribution(executor, &plan).await?;
+        } else {
             let work = place(executor, serde_json::from_str(&plan).map_err(unexpected)?).await?;
             change::reconcile(executor, &work).await?;
         }
     }
     Ok(())
+}
+
+async fn order_distribution(executor: &mut Executor, text: &str) -> SqlResult<()> {
+    let plan: Plan = serde_json::from_str(text).map_err(unexpected)?;
+    let chosen = choose_colocation(executor, &plan, false).await?.zip(plan.members.first());
+    let (colocation, root) = chosen.ok_or_else(|| unexpected("the request names no distribution column"))?;
+    let mut kept: Value = serde_json::from_str(text).map_err(unexpected)?;
+    kept["colocation"] = json!(colocation);
+    transfers::note_order(
+        executor,
+        CONCURRENTLY,
+        colocation,
+        Goal::Distribute { table: root.table, plan: kept.to_string() },
+    )
+}
+
+/// Follows the adoption of the replicas that hold the rows of a plan's tables, in its transaction.
+pub async fn complete_distribution(executor: &mut Executor, text: &str) -> SqlResult<()> {
+    let plan: Plan = serde_json::from_str(text).map_err(unexpected)?;
+    let (database, colocation) = (executor.database(), plan.colocation.unwrap_or_default());
+    call_all(executor, &executor.groups(), keyed(executor, "SELECT howdah.register($1, $2)").bind(text)).await?;
+    for &Member { table, key, ref name, .. } in &plan.members {
+        executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.empty($1, $2)").bind(name)).await?;
+        let distribution = Distribution::Sharded { colocation, key };
+        executor.change_schema(vec![Change::Distribute { database, table, distribution }]);
+    }
+    change::reconcile(executor, &Vec::from_iter(plan.members.iter().map(Member::work))).await
+}
+
+impl Member {
+    /// For [`change::reconcile`].
+    fn work(&self) -> Value {
+        json!({ "name": self.name, "namespace": self.namespace, "is_new": true })
+    }
 }
 
 /// Makes the shards or copies and moves the rows. Returns the work that is left for [`change::reconcile`].
@@ -101,8 +145,8 @@ pub async fn place(executor: &mut Executor, mut plan: Plan) -> SqlResult<Vec<Val
     }
 
     let is_appended = matches!(plan.layout, Some(Layout::Append { .. }));
-    let (mut changes, mut work) = (Vec::new(), Vec::new());
-    for Member { table, name, namespace, has_rows, key, former, .. } in &plan.members {
+    let mut changes = Vec::new();
+    for Member { table, name, has_rows, key, former, .. } in &plan.members {
         match (former, plan.colocation) {
             (Some(Former::Shards), None) => rows::move_home(executor, name).await?,
             (Some(Former::Shards), _) => rows::move_to_shards(executor, name, Source::Retired, &shards, false).await?,
@@ -114,13 +158,12 @@ pub async fn place(executor: &mut Executor, mut plan: Plan) -> SqlResult<Vec<Val
         let (table, distribution) = (*table, sharded.unwrap_or(Distribution::Reference));
         changes.extend(retires.then_some(Change::Forget { database, table }));
         changes.extend((!plan.goes_home).then_some(Change::Distribute { database, table, distribution }));
-        work.push(json!({ "name": name, "namespace": namespace, "is_new": true }));
     }
     if retires {
         call_all(executor, &groups, keyed(executor, "SELECT howdah.drop_retired($1, $2)").bind(json!(plan))).await?;
     }
     executor.change_schema(changes);
-    Ok(work)
+    Ok(plan.members.iter().map(Member::work).collect())
 }
 
 /// A statement that waits for a table's old shard goes on with whatever has that name afterwards. So rows must not end up

@@ -1,6 +1,6 @@
 //! Commands that act on a table's storage, and so have to name its shards: `TRUNCATE`, `LOCK`, `VACUUM` and their like.
 
-use super::calls::{call_all, complete_rows, keyed, marked, run_at_home, run_everywhere, run_scripts, set_mode};
+use super::calls::{call_all, complete_rows, keyed, marked, run_at_home, run_everywhere, run_scripts};
 use super::reading::{self, deparse, node};
 use super::relations::{self, Kind, NAMED, Relation};
 use super::{change, global_index};
@@ -27,7 +27,7 @@ pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateSt
     let (groups, names): (_, Vec<_>) = (executor.groups(), tables.iter().map(|table| &table.name).collect());
     let names = relations::text_array(&names);
     executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.await_growth($1, $2)").bind(&names)).await?;
-    call_all(executor, &groups, set_mode(executor, Some("truncate"))).await?;
+    call_all(executor, &groups, keyed(executor, "SELECT howdah.begin_truncation($1, $2)").bind(&names)).await?;
     let mut elsewhere = Vec::new();
     let mut tag = String::new();
     for (group, shards) in relations::counterparts(executor, &tables, false).await? {

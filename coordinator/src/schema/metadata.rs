@@ -45,6 +45,8 @@ pub async fn provide_metadata(
                 points.extend(restore_point::create(executor, arguments, parameters).await?);
                 ("provide", json!(points))
             }
+            Provision::Replicas => ("provide", super::transfers::describe_replicas(executor).await),
+            Provision::ShardId => ("provide", json!(super::transfers::reserve_shard(executor).await?)),
             Provision::Snapshot => ("provide", json!(executor.export_snapshot().await?)),
             Provision::Command(arguments) => {
                 let Some(command) = first_argument(executor, arguments, parameters).await? else { continue };

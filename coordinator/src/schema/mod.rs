@@ -22,12 +22,16 @@ mod restore_point;
 mod rewrites;
 mod roles;
 mod rows;
+mod transfers;
 mod worker_command;
 
 pub use block::{after_administration, before_administration};
+pub use code::install_code;
+pub use distribute::complete_distribution;
 pub use metadata::provide_metadata;
 pub use reference::{after_reference_write, before_reference_write};
 pub use roles::{repeat_role_changes, survey_roles};
+pub use transfers::{Transfers, run_transfers};
 
 use crate::executor::Executor;
 use howdah_common::catalog::ShardSchema;

@@ -113,7 +113,10 @@ impl Session {
         if outcome.is_ok() && self.executor.transaction.setting_changes.local {
             Box::pin(self.drop_local_settings()).await;
         }
-        outcome
+        match self.executor.transaction.transfers.take().filter(|_| outcome.is_ok()) {
+            Some(transfers) => Box::pin(crate::schema::run_transfers(&mut self.executor, *transfers)).await,
+            None => outcome,
+        }
     }
 
     /// After any error.

@@ -4,7 +4,7 @@ use super::Session;
 use super::portals::Birth;
 use super::prepare::{Body, Prepared, failed_transaction};
 use super::query::Suspended;
-use crate::executor::{Formats, Origin, Piece, Work, statement};
+use crate::executor::{EVERY_SHARD, Formats, Origin, Piece, Work, statement};
 use crate::schema;
 use crate::transaction::Block;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
@@ -68,6 +68,12 @@ pub fn may_be_stale(error: &SqlError) -> bool {
     ["0A", "42"].iter().any(|class| error.code().starts_with(class))
 }
 
+/// `EXECUTE` claims them as the query that it runs.
+fn may_use_shards(statement: &Statement) -> bool {
+    use NodeEnum::*;
+    !matches!(statement.node, TransactionStmt(_) | VariableSetStmt(_) | VariableShowStmt(_) | ExecuteStmt(_))
+}
+
 impl Portal {
     pub fn new(prepared: Arc<Prepared>, parameters: Vec<Parameter>, formats: Formats) -> Self {
         Portal { prepared, parameters, formats, progress: Progress::Fresh, name: None, birth: Birth::default() }
@@ -76,6 +82,7 @@ impl Portal {
 
 impl Session {
     pub(super) fn first_try(&mut self) -> Tries {
+        self.executor.release_claims();
         self.executor.begin_statement();
         let block = self.executor.transaction.block;
         Tries { count: 1, was_blank: block == Block::None, block }
@@ -91,7 +98,9 @@ impl Session {
         let met_change = tries.was_blank && executor.is_repeatable() && may_be_stale(&error);
         // A read and DDL can take a table's locks in different orders of groups, where one PostgreSQL has just one lock.
         let gave_way = tries.was_blank && executor.has_only_read() && error.is(SqlState::DEADLOCK_DETECTED);
-        if !gave_way && (!executor.was_overtaken() || !(was_refused || met_change) || tries.count > CHECKED_TRIES) {
+        let was_displaced = executor.was_displaced();
+        let is_stale = executor.was_overtaken() && (was_refused || met_change) && tries.count <= CHECKED_TRIES;
+        if !(gave_way || was_displaced || is_stale) {
             return Err(error);
         }
         if tries.was_blank {
@@ -100,7 +109,7 @@ impl Session {
         executor.catch_up().await?;
         executor.begin_statement();
         executor.transaction.block = tries.block;
-        tries.count += 1;
+        tries.count += usize::from(!was_displaced);
         if tries.count > CHECKED_TRIES {
             executor.begin_regardless();
         }
@@ -138,6 +147,9 @@ impl Session {
     }
 
     async fn run_utility(&mut self, statement: &Statement, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
+        if may_use_shards(statement) {
+            self.executor.claim(EVERY_SHARD).await?;
+        }
         let tag = match &statement.node {
             NodeEnum::ExecuteStmt(_) => return self.execute_named(statement, portal, manner).await,
             NodeEnum::TransactionStmt(control) => self.control(control).await?.into(),

@@ -25,6 +25,7 @@ mod portals;
 mod prepare;
 mod query;
 mod read_back;
+mod replica_reads;
 mod settings;
 mod shared_names;
 mod simple;
@@ -207,6 +208,7 @@ impl Session {
 
     async fn send_ready(&mut self) -> SqlResult<()> {
         self.report_settings();
+        self.executor.release_claims();
         if self.listening.is_wanted() && !self.executor.transaction.is_open() {
             Box::pin(self.start_listening()).await?;
         }

@@ -4,7 +4,7 @@ use super::Session;
 use super::cursors::gathered;
 use super::dispatch::{Completion, Manner, Portal, may_be_stale};
 use super::prepare::Query;
-use crate::executor::{Execution, Origin, Routed, Rows, Shapes, Usage, Work};
+use crate::executor::{EVERY_SHARD, Execution, Origin, Routed, Rows, Shapes, Usage, Work};
 use crate::{activity, schema};
 use bytes::{BufMut, Bytes, BytesMut};
 use howdah_common::error::{SqlError, SqlResult};
@@ -67,13 +67,21 @@ impl Query {
 impl Session {
     pub(super) async fn run_query(&mut self, query: &Query, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
         let (plan, prepared) = (&query.plan, &portal.prepared);
-        if (plan.indexed.is_some() || plan.effects.code.draws)
-            && let Some(completion) = Box::pin(self.run_indexed(query, portal, manner)).await?
-        {
+        let is_indexed = plan.indexed.is_some() || plan.effects.code.draws;
+        if is_indexed || plan.effects.changes_indexes || is_attended(&plan.effects) {
+            self.executor.claim(EVERY_SHARD).await?;
+        }
+        if is_indexed && let Some(completion) = Box::pin(self.run_indexed(query, portal, manner)).await? {
             return Ok(completion);
         }
         let (whole, shapes);
         let (mut run, mut routed) = self.begin_query(query, portal, true).await?;
+        self.executor.claim(routed.reach()).await?;
+        if self.executor.settings.reads_replicas
+            && let Some(count) = Box::pin(self.read_replica(&routed, &mut run, portal, manner)).await?
+        {
+            return Ok(Completion::Tag(command_tag(plan.command, count)));
+        }
         let limit = if prepared.columns.is_some() { manner.limit } else { 0 };
         // The snapshot of several steps ends with the statement, so a portal's rows must be somewhere else by then.
         if limit > 0 && matches!(routed, Routed::Spread { .. } | Routed::Retained(_, Command::Select)) {

@@ -13,6 +13,7 @@ pub use isolation::{Isolation, TAKE_SNAPSHOT};
 
 use crate::executor::{Settings, TransactionClock, Writing, fixed};
 use crate::link::LeaseId;
+use crate::schema::Transfers;
 use howdah_common::catalog::{Catalog, Change};
 use howdah_common::ids::{GroupId, TransactionId};
 use howdah_proto::tasks::Statement;
@@ -45,6 +46,8 @@ pub struct Transaction {
     pub analysed: Vec<String>,
     /// The roles as they were before the code that is running, which may change them.
     pub surveyed_roles: String,
+    /// What is to become a job once it has committed.
+    pub transfers: Option<Box<Transfers>>,
     isolation: Option<Isolation>,
     /// The one group of a serializable transaction.
     serial_group: Option<GroupId>,
@@ -114,6 +117,7 @@ impl Transaction {
             scratch_leases: Vec::new(),
             analysed: Vec::new(),
             surveyed_roles: String::new(),
+            transfers: None,
             isolation: None,
             serial_group: None,
             history: Vec::new(),
@@ -127,6 +131,7 @@ impl Transaction {
         (self.id, self.settings_at_start, self.setting_changes) = (id, settings, SettingChanges::default());
         (self.clock, self.has_own_names) = Default::default();
         self.analysed.clear();
+        self.transfers = None;
     }
 
     pub fn is_open(&self) -> bool {

@@ -10,6 +10,12 @@ const LEFTOVERS: &str = "
         WHERE schema_version IS NULL OR schema_version < (SELECT max(schema_version) FROM howdah.decisions)
     UNION ALL SELECT 'scratch table ' || relname FROM pg_class
         WHERE relnamespace = 'howdah'::regnamespace AND starts_with(relname, 'scratch_')
+    UNION ALL SELECT 'replica ' || id FROM howdah.replicas
+    UNION ALL SELECT 'publication ' || pubname FROM pg_publication
+    UNION ALL SELECT 'replica identity of ' || store::regclass FROM howdah.identities
+    UNION ALL SELECT 'unrecorded shard ' || oid::regclass FROM pg_class
+        WHERE relkind = 'r' AND relnamespace::regnamespace::text ~ '^howdah_shard_(\\d|retired)'
+          AND oid NOT IN (SELECT shard FROM howdah.shards)
     UNION ALL SELECT 'replication slot ' || slot_name FROM pg_replication_slots
     UNION ALL SELECT 'lock held for ' || query FROM pg_locks JOIN pg_stat_activity USING (pid)
         WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()";

@@ -5,12 +5,14 @@ mod bank;
 mod gather;
 mod isolation;
 mod migrations;
+mod moves;
 mod set;
 
 pub use append::ListAppend;
 pub use bank::{Bank, Business};
 pub use gather::Gather;
 pub use migrations::Migrations;
+pub use moves::Moves;
 pub use set::Set;
 
 use crate::{Answer, Cluster, Connection};

@@ -16,7 +16,7 @@ pub const FIRST_DATABASE: &str = "postgres";
 /// How many connections may be in use at once, and how many may be kept idle.
 pub const CONNECTIONS: usize = 12;
 /// Overrides whatever users have set for the role or the database.
-pub const OPTIONS: &str = "-c search_path=pg_catalog -c role=none -c statement_timeout=0 -c lock_timeout=0 \
+pub const OPTIONS: &str = "-c application_name=howdah -c search_path=pg_catalog -c role=none -c statement_timeout=0 -c lock_timeout=0 \
     -c idle_session_timeout=0 -c synchronous_commit=on -c default_transaction_read_only=off \
     -c default_transaction_isolation=read\\ committed";
 
@@ -53,7 +53,7 @@ pub enum PrepareError {
 impl Admin {
     pub fn new(socket_directory: &Path, port: u16, group: GroupId) -> Self {
         let mut config = Config::new();
-        config.host_path(socket_directory).port(port).user("postgres").application_name("howdah").options(OPTIONS);
+        config.host_path(socket_directory).port(port).user("postgres").options(OPTIONS);
         Admin {
             config,
             group,
@@ -79,13 +79,17 @@ impl Admin {
         };
         let connection = match reused {
             Some(connection) => connection,
-            None => {
-                let (client, connection) = self.config.clone().dbname(database).connect(NoTls).await?;
-                tokio::spawn(connection);
-                (database.to_owned(), client)
-            }
+            None => (database.to_owned(), self.connect_alone(database, "").await?),
         };
         Ok(AdminClient { admin: self, connection: Some(connection), _permit: permit })
+    }
+
+    /// A connection for long work, which takes none of the permits. `options` override the usual ones.
+    pub async fn connect_alone(&self, database: &str, options: &str) -> Result<Client, tokio_postgres::Error> {
+        let (client, connection) =
+            self.config.clone().dbname(database).options(format!("{OPTIONS} {options}")).connect(NoTls).await?;
+        tokio::spawn(connection);
+        Ok(client)
     }
 
     /// For what all databases share. Users may drop `postgres`, and PostgreSQL's own tools then do the same.

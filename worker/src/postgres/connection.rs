@@ -48,6 +48,11 @@ pub fn split_login(login: &[u8]) -> (&str, &str) {
 
 impl Connection {
     pub async fn open(socket_path: &Path, login: &[u8]) -> Result<Self, ConnectionError> {
+        Connection::open_with(socket_path, login, &[]).await
+    }
+
+    /// With more parameters in its start-up packet.
+    pub async fn open_with(socket_path: &Path, login: &[u8], more: &[(&str, &str)]) -> Result<Self, ConnectionError> {
         let mut connection = Connection {
             socket: UnixStream::connect(socket_path).await?,
             login: Bytes::copy_from_slice(login),
@@ -62,7 +67,7 @@ impl Connection {
         };
         let (database, role) = split_login(login);
         let fixed = [("client_encoding", "UTF8"), ("synchronous_commit", "on")];
-        let parameters = [("user", role), ("database", database)].into_iter().chain(fixed);
+        let parameters = [("user", role), ("database", database)].into_iter().chain(fixed).chain(more.iter().copied());
         frontend::startup_message(parameters, &mut connection.unsent)?;
         loop {
             connection.exchange(true).await?;

@@ -10,7 +10,7 @@ use crate::postgres::script::Script;
 use crate::postgres::settings;
 use howdah_proto::tasks::event::End;
 use howdah_proto::tasks::request::Kind;
-use howdah_proto::tasks::{Cut, Done, Opening, Residue, Task};
+use howdah_proto::tasks::{Cut, Done, Opening, ReplicaRead, Residue, Task};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -140,6 +140,11 @@ impl Lease<'_> {
             }
             let transaction = self.opening.transaction.filter(|_| self.opening.begins);
             self.candidate = transaction.map(|transaction| worker.deciders.admit(transaction));
+            let is_fresh = |read: ReplicaRead| worker.syncs.is_fresh(read.id, Duration::from_millis(read.staleness_ms));
+            if !self.opening.replica.is_none_or(is_fresh) {
+                self.release().await;
+                return Err(End::Unavailable("its replica is too stale".into()));
+            }
         }
         Ok(())
     }

@@ -106,6 +106,11 @@ const ADMINISTRATIVE_FUNCTIONS: &[&str] = &[
     "alter_distributed_table",
     "citus_schema_distribute",
     "citus_schema_undistribute",
+    "citus_move_shard_placement",
+    "citus_copy_shard_placement",
+    "citus_split_shard_by_split_points",
+    "isolate_tenant_to_new_shard",
+    "drop_shard_replica",
 ];
 /// Their values are object ids, which differ between groups. Text search names are looked up alike everywhere.
 const HOME_TYPES: &[&str] = &[

@@ -119,7 +119,7 @@ fn work(call: Call, group: GroupId, shards: u64, writing: Writing) -> Work {
 fn shares<T>(colocation: &Colocation, items: impl IntoIterator<Item = (i32, T)>) -> BTreeMap<GroupId, Share<T>> {
     let mut shares = BTreeMap::new();
     for (hash, item) in items {
-        let shard = colocation.shard_for(hash);
+        let shard = colocation.entry_shard(hash);
         let share = shares.entry(shard.group).or_insert(Share { items: Vec::new(), shards: 0 });
         share.items.push(item);
         share.shards |= shard_bit(shard.id.0);

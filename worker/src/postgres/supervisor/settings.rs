@@ -78,6 +78,9 @@ pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -
         // The lock table is shared: with the defaults above it holds about 150,000 shards and indexes.
         Setting::new("max_locks_per_transaction", "256"),
         Setting::new("wal_level", "logical"),
+        // Each replica of a shard takes one of each at its source, and a second while it is compared.
+        Setting::new("max_replication_slots", "128"),
+        Setting::new("max_wal_senders", "128"),
         // A load goes on filling these while a finished segment of the log is flushed.
         Setting::new("wal_buffers", "32MB"),
         // A group's shards are the branches of one statement, which can use only so many cores.
@@ -89,6 +92,7 @@ pub fn for_server(config: &PostgresConfig, socket_directory: &Path, port: u16) -
         // The planner's settings, which every session shows to its coordinator.
         Setting::new("howdah.count_distinct_error_rate", "0"),
         Setting::new("howdah.join_strategy", "auto"),
+        Setting::new("howdah.max_replica_staleness", "0"),
         Setting::new("howdah.max_shard_size", "1GB"),
         // Applications written for Citus may show these before they set them.
         Setting::new("citus.multi_shard_modify_mode", "parallel"),

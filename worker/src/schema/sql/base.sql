@@ -26,20 +26,39 @@ CREATE TABLE howdah.tables (
     columns int2 NOT NULL,
     -- Of an append table that has filled a shard: the one that takes its rows, and how many it has.
     open_shard bigint,
-    grown_to int
+    grown_to int,
+    -- The hashes whose entries of global indexes have left this group.
+    given_up int8multirange NOT NULL DEFAULT '{}'
 );
 
--- The shards that this group holds.
-CREATE TABLE howdah.shards (
+CREATE FUNCTION howdah.signed_replica() RETURNS bigint LANGUAGE plpgsql STABLE PARALLEL SAFE
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    parts text[] := string_to_array(current_setting('howdah.replica'), ':');
+BEGIN
+    RETURN CASE WHEN howdah.is_signed('replica ' || parts[1], parts[2]) THEN parts[1] ELSE '0' END;
+END $$;
+
+-- The replica that this transaction is building, or 0.
+CREATE FUNCTION howdah.replica_in_hand() RETURNS bigint LANGUAGE sql STABLE PARALLEL SAFE
+RETURN CASE WHEN current_setting('howdah.replica', true) <> '' THEN howdah.signed_replica() ELSE 0 END;
+
+-- The tables that hold this group's shards, and those of its replicas.
+CREATE TABLE howdah.stores (
     relation oid,
     id bigint,
     shard oid NOT NULL UNIQUE,
     min_hash int NOT NULL,
     max_hash int NOT NULL,
-    PRIMARY KEY (relation, id)
+    replica bigint DEFAULT howdah.replica_in_hand(),
+    PRIMARY KEY (relation, id, replica)
 );
 
-GRANT SELECT ON howdah.tables, howdah.shards TO PUBLIC;
+-- The shards that this group holds. While a replica is built it has that alone, so one reconciler serves both.
+CREATE VIEW howdah.shards AS
+SELECT relation, id, shard, min_hash, max_hash FROM howdah.stores WHERE replica = howdah.replica_in_hand();
+
+GRANT SELECT ON howdah.tables, howdah.stores, howdah.shards TO PUBLIC;
 
 CREATE FUNCTION howdah.is_home() RETURNS boolean
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -1,11 +1,9 @@
 -- The functions that applications written for Citus use. They pin no search_path, since they resolve the
 -- client's names, and they run with the client's rights.
 
-CREATE FUNCTION pg_catalog.create_distributed_table(
-    table_name regclass, distribution_column text, distribution_type text DEFAULT 'hash',
-    colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL,
-    split_points anycompatiblearray DEFAULT NULL::text[]
-) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION howdah.distribution_request(
+    distribution_column text, distribution_type text, colocate_with text, shard_count int, split_points anyarray
+) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     peer oid := CASE WHEN lower(colocate_with) NOT IN ('default', 'none') THEN colocate_with::regclass END;
     count int := coalesce(shard_count, nullif(current_setting('citus.shard_count', true), '')::int, 32);
@@ -32,19 +30,20 @@ BEGIN
         RAISE invalid_parameter_value
             USING MESSAGE = format('shard count %s is outside the valid range (1 .. 10000)', count);
     END IF;
-    PERFORM howdah.request('create_distributed_table', table_name, jsonb_build_object(
+    RETURN jsonb_build_object(
         'column', distribution_column, 'peer', peer, 'shard_count', count,
         'is_alone', lower(colocate_with) = 'none' IS TRUE OR distribution_type = 'append', 'type', distribution_type,
-        'split_points', CASE WHEN split_points IS NOT NULL THEN ARRAY(SELECT howdah.bound_text(unnest(split_points))) END));
+        'split_points', CASE WHEN split_points IS NOT NULL THEN ARRAY(SELECT howdah.bound_text(unnest(split_points))) END);
 END $$;
 
--- Unlike Citus's, it keeps writers waiting.
-CREATE FUNCTION pg_catalog.create_distributed_table_concurrently(
+CREATE FUNCTION pg_catalog.create_distributed_table(
     table_name regclass, distribution_column text, distribution_type text DEFAULT 'hash',
-    colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL
+    colocate_with text DEFAULT 'default', shard_count int DEFAULT NULL,
+    split_points anycompatiblearray DEFAULT NULL::text[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_catalog.create_distributed_table(table_name, distribution_column, distribution_type, colocate_with, shard_count);
+    PERFORM howdah.request('create_distributed_table', table_name, howdah.distribution_request(
+        distribution_column, distribution_type, colocate_with, shard_count, split_points));
 END $$;
 
 CREATE FUNCTION pg_catalog.create_reference_table(table_name regclass) RETURNS void LANGUAGE plpgsql AS $$

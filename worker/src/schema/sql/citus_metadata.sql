@@ -105,6 +105,18 @@ CREATE FUNCTION pg_catalog.citus_total_relation_size(logicalrelid regclass, fail
 RETURNS bigint LANGUAGE sql STABLE STRICT
 RETURN howdah.pg_total_relation_size(howdah.provided('copies'), (howdah.placed(logicalrelid)).relation);
 
+CREATE FUNCTION howdah.position_of(t howdah.tables, key_text text) RETURNS int
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    hash int;
+BEGIN
+    EXECUTE (SELECT format('SELECT %s FROM (SELECT $1::%s AS %I) given', howdah.position_expression(t.relation),
+                           format_type(atttypid, -1), attname)
+             FROM pg_attribute WHERE (attrelid, attnum) = (t.relation, t.key))
+    INTO hash USING key_text;
+    RETURN hash;
+END $$;
+
 CREATE FUNCTION pg_catalog.get_shard_id_for_distribution_column(table_name regclass, distribution_value text DEFAULT NULL)
 RETURNS bigint LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -119,10 +131,7 @@ BEGIN
         RAISE invalid_parameter_value
             USING MESSAGE = format('no value decides the shard of a row of append table "%s"', howdah.name_of(t.relation));
     END IF;
-    EXECUTE (SELECT format('SELECT %s FROM (SELECT $1::%s AS %I) given', howdah.position_expression(t.relation),
-                           format_type(atttypid, -1), attname)
-             FROM pg_attribute WHERE (attrelid, attnum) = (t.relation, t.key))
-    INTO hash USING distribution_value;
+    hash := howdah.position_of(t, distribution_value);
     RETURN (SELECT howdah.citus_shard_id(t.relation, id) FROM howdah.shards_in(howdah.provided('layout'), t.colocation)
             WHERE hash BETWEEN min_hash AND max_hash);
 END $$;
@@ -164,7 +173,6 @@ DO $$
 DECLARE
     mode text := 'shard_transfer_mode text DEFAULT ''auto''';
     node text := 'nodename text, nodeport int';
-    move text := 'shard_id bigint, source_node_name text, source_node_port int, target_node_name text, target_node_port int, ';
     plan text := 'relation regclass DEFAULT NULL, threshold real DEFAULT NULL, max_shard_moves int DEFAULT NULL';
     f record;
 BEGIN
@@ -173,11 +181,7 @@ BEGIN
         ('citus_drain_node', node || ', ' || mode, 'void'),
         ('citus_rebalance_start', 'rebalance_strategy name DEFAULT NULL, drain_only boolean DEFAULT false, ' || mode, 'bigint'),
         ('citus_rebalance_status', '', 'void'), ('citus_rebalance_wait', '', 'void'), ('citus_rebalance_stop', '', 'void'),
-        ('rebalance_table_shards', plan || ', ' || mode, 'void'), ('get_rebalance_table_shards_plan', plan, 'void'),
-        ('citus_move_shard_placement', move || mode, 'void'), ('citus_copy_shard_placement', move || mode, 'void'),
-        ('citus_split_shard_by_split_points', 'shard_id bigint, split_points text[], node_ids int[], ' || mode, 'void'),
-        ('isolate_tenant_to_new_shard',
-         'table_name regclass, tenant_id anycompatible, cascade_option text DEFAULT '''', ' || mode, 'bigint')
+        ('rebalance_table_shards', plan || ', ' || mode, 'void'), ('get_rebalance_table_shards_plan', plan, 'void')
     ) functions (name, parameters, result) LOOP
         EXECUTE format('CREATE FUNCTION pg_catalog.%I(%s) RETURNS %s LANGUAGE plpgsql AS %L', f.name, f.parameters, f.result,
                        format('BEGIN PERFORM howdah.refuse_movement(%L); END', f.name));

@@ -99,7 +99,7 @@ RETURN (SELECT substring(relnamespace::regnamespace::text FROM '^howdah_shard_(\
 CREATE FUNCTION howdah.original_of(store oid) RETURNS oid
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN coalesce((SELECT relation FROM howdah.shards WHERE shard = store),
+    RETURN coalesce((SELECT relation FROM howdah.stores WHERE shard = store),
                     (SELECT original FROM howdah.copies WHERE kind = 'view' AND copy = store), store);
 END $$;
 

@@ -31,6 +31,10 @@ BEGIN
             $sql$classid OPERATOR(pg_catalog.=) CAST(pg_catalog.hashtext('howdah schema') AS pg_catalog.oid)$sql$))
         WHEN 'pg_shdepend' THEN format(in_database, 'dbid', by_column)
         WHEN 'pg_prepared_xacts' THEN $sql$pg_catalog.starts_with(gid, 'howdah')$sql$
+        -- Only replica sync makes publications.
+        WHEN 'pg_publication' THEN 'true'
+        WHEN 'pg_publication_rel' THEN 'true'
+        WHEN 'pg_publication_tables' THEN 'true'
         WHEN 'pg_shdescription' THEN NULL
         WHEN 'pg_shseclabel' THEN NULL
         ELSE by_column END;

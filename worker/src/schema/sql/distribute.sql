@@ -40,8 +40,8 @@ BEGIN
     PERFORM set_config('howdah.requests', '', true);
 END $$;
 
--- Locks a table that is about to be distributed, and checks that it can be.
-CREATE FUNCTION howdah.check_distributable(shell regclass) RETURNS void LANGUAGE plpgsql AS $$
+-- Checks that a table can be distributed. If it `locks`, that stays so.
+CREATE FUNCTION howdah.check_distributable(shell regclass, locks boolean DEFAULT true) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     c pg_class := (SELECT c FROM pg_class c WHERE oid = shell);
 BEGIN
@@ -53,7 +53,7 @@ BEGIN
         PERFORM howdah.refuse(format('table "%s" cannot be distributed', c.relname),
                               'Temporary, foreign and system tables stay in the home group.');
     END IF;
-    EXECUTE format('LOCK TABLE %s IN ACCESS EXCLUSIVE MODE', shell);
+    EXECUTE format('LOCK TABLE %s IN ACCESS %s MODE', shell, CASE WHEN locks THEN 'EXCLUSIVE' ELSE 'SHARE' END);
     IF EXISTS (SELECT FROM howdah.tables WHERE relation = shell) THEN
         RAISE invalid_table_definition USING MESSAGE = format('table "%s" is already distributed', c.relname);
     ELSIF c.relkind = 'r' AND EXISTS (SELECT FROM pg_index WHERE indrelid = shell AND NOT indisvalid) THEN
@@ -73,14 +73,14 @@ RETURN jsonb_build_object('confusable', howdah.confusable_colocation(shell, key_
                           'key', coalesce((SELECT attnum FROM pg_attribute WHERE (attrelid, attname) = (shell, key_name)), 0));
 
 -- A table and those of its partitions that are distributed with it.
-CREATE FUNCTION howdah.members(shell regclass, key_name name) RETURNS jsonb LANGUAGE plpgsql AS $$
+CREATE FUNCTION howdah.members(shell regclass, key_name name, locks boolean DEFAULT true) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     members oid[];
 BEGIN
     -- Its lock keeps new partitions away while they are listed.
-    PERFORM howdah.check_distributable(shell);
+    PERFORM howdah.check_distributable(shell, locks);
     members := ARRAY(SELECT m FROM howdah.with_partitions(shell) m WHERE NOT howdah.is_distributed(m));
-    PERFORM howdah.check_distributable(unnest(members[2:]));
+    PERFORM howdah.check_distributable(unnest(members[2:]), locks);
     RETURN to_jsonb(ARRAY(SELECT howdah.describe_member(unnest(members), key_name)));
 END $$;
 
@@ -130,7 +130,9 @@ CREATE FUNCTION howdah.distribution_plan(request jsonb) RETURNS jsonb LANGUAGE p
 DECLARE
     shell oid := request ->> 'table';
     key_name name := request ->> 'column';
-    plan jsonb := jsonb_build_object('members', howdah.members(shell, key_name), 'is_alone', request -> 'is_alone' = 'true' IS TRUE);
+    plan jsonb := jsonb_build_object(
+        'members', howdah.members(shell, key_name, request ->> 'action' = 'create_distributed_table_concurrently' IS NOT TRUE),
+        'is_alone', request -> 'is_alone' = 'true' IS TRUE);
     key int2;
     family text;
     peer howdah.tables;
@@ -221,6 +223,20 @@ BEGIN
     PERFORM howdah.protect(key, shell) WHERE howdah.is_reference(shell);
 END $$;
 
+-- Makes a table's shards in this group, with their columns and the check of their keys.
+CREATE FUNCTION howdah.make_shards(key text, shell oid, namespace oid, shards jsonb, path text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM howdah.create_bare_shards(key, shell, namespace, shards);
+    PERFORM howdah.provide_shards(key, shell, namespace, shards);
+    PERFORM howdah.reconcile_columns(shell, NULL, NULL, path) WHERE shards <> '[]';
+    PERFORM howdah.execute(howdah.alter_table(s.shard, ARRAY[format(
+        'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L OR howdah.admits_visitors(tableoid))',
+        howdah.position_expression(shell), s.min_hash, s.max_hash)]))
+    FROM howdah.shards s JOIN howdah.tables t USING (relation)
+    WHERE relation = shell AND t.layout ?| '{Hash,Range}' AND NOT howdah.is_partitioned(shell);
+END $$;
+
 -- Readies this group for the rows of a plan's tables. Indexes and constraints come after the rows, with howdah.reconcile.
 -- `shards` lists this group's, each with its id and its range of hashes.
 CREATE FUNCTION howdah.distribute(key text, plan jsonb, shards jsonb, path text) RETURNS void
@@ -230,17 +246,10 @@ DECLARE
     namespace oid;
 BEGIN
     PERFORM howdah.set_mode(key, 'reconcile');
+    PERFORM howdah.check_placement(key, plan, shards);
     PERFORM howdah.register(key, plan);
     FOR shell, namespace IN SELECT howdah.find(m ->> 'name'), m ->> 'namespace' FROM jsonb_array_elements(plan -> 'members') m LOOP
-        PERFORM howdah.create_bare_shards(key, shell, namespace, shards);
-        PERFORM howdah.provide_shards(key, shell, namespace, shards);
-        CONTINUE WHEN shards = '[]';
-        PERFORM howdah.reconcile_columns(shell, NULL, NULL, path);
-        PERFORM howdah.execute(howdah.alter_table(s.shard, ARRAY[format(
-            'ADD CONSTRAINT howdah_hash CHECK (%s BETWEEN %L AND %L OR howdah.admits_visitors(tableoid))',
-            howdah.position_expression(shell), s.min_hash, s.max_hash)]))
-        FROM howdah.shards s
-        WHERE s.relation = shell AND plan -> 'layout' ?| '{Hash,Range}' AND NOT howdah.is_partitioned(shell);
+        PERFORM howdah.make_shards(key, shell, namespace, shards, path);
     END LOOP;
 END $$;
 

@@ -10,7 +10,8 @@ DECLARE
 BEGIN
     RETURN QUERY
     SELECT unnest(ARRAY['name ' || relname, 'owner ' || relowner::regrole, 'persistence ' || relpersistence::text,
-                        'replica identity ' || relreplident::text, CASE WHEN relrowsecurity THEN 'row security' END,
+                        'replica identity ' || howdah.own_identity(oid, relreplident)::text,
+                        CASE WHEN relrowsecurity THEN 'row security' END,
                         CASE WHEN relforcerowsecurity THEN 'forced row security' END,
                         'partitioning by ' || pg_get_partkeydef(oid), 'bound ' || pg_get_expr(relpartbound, 0)]
                   || ARRAY(SELECT 'option ' || unnest(reloptions))

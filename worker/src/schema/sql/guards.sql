@@ -122,7 +122,7 @@ BEGIN
         WHEN howdah.is_own_function(t.tgfoid) THEN 'A'
         WHEN t.tgtype & 1 = 0 AND NOT howdah.is_home() THEN 'D'
         WHEN NOT howdah.is_reference(relation) OR t.tgfoid = 'unique_key_recheck'::regproc THEN t.tgenabled
-        WHEN EXISTS (SELECT FROM howdah.shards WHERE shard = t.tgconstrrelid) THEN t.tgenabled
+        WHEN EXISTS (SELECT FROM howdah.stores WHERE shard = t.tgconstrrelid) THEN t.tgenabled
         WHEN howdah.is_home() AND NOT (t.tgisinternal AND howdah.is_distributed(t.tgconstrrelid)) THEN t.tgenabled
         ELSE 'D' END::"char") state (wanted)
     WHERE t.tgrelid = relation AND t.tgenabled <> wanted;

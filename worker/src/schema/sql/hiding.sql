@@ -52,7 +52,7 @@ END $$;
 CREATE FUNCTION howdah.shows_triggers(relation oid) RETURNS boolean
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN (SELECT bool_and(howdah.is_own_function(t.tgfoid) OR EXISTS (SELECT FROM howdah.shards WHERE shard = t.tgconstrrelid))
+    RETURN (SELECT bool_and(howdah.is_own_function(t.tgfoid) OR EXISTS (SELECT FROM howdah.stores WHERE shard = t.tgconstrrelid))
             FROM pg_trigger t WHERE t.tgrelid = relation) IS NOT TRUE;
 END $$;
 

@@ -186,6 +186,11 @@ BEGIN
     ELSE
         EXECUTE format('INSERT INTO %s SELECT * FROM %s', entries, given) USING changes;
     END IF;
+    -- Afterwards, because the write may have waited for a cut-over.
+    IF EXISTS (SELECT FROM howdah.tables, unnest(changes) c
+               WHERE relation = i.indrelid AND given_up <> '{}' AND split_part(substr(c, 2), ',', 1)::bigint <@ given_up) THEN
+        RAISE serialization_failure USING MESSAGE = 'could not serialize access due to a concurrent move of a shard';
+    END IF;
 END $$;
 
 -- An index's keys as a client with this search_path sees them.

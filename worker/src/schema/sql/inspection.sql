@@ -50,6 +50,8 @@ DECLARE
     rows numeric := 0;
     digest numeric := 0;
 BEGIN
+    -- An append table's entries stay with its first shard.
+    shards := CASE WHEN t.layout ? 'Append' THEN jsonb_build_array(shards -> 0) ELSE shards END;
     FOR store IN SELECT shard FROM howdah.shards JOIN pg_class ON oid = shard WHERE relation = t.relation LOOP
         EXECUTE format('SELECT count(entry) AS rows, coalesce(sum(howdah.digest(entry || key_hash)), 0) AS digest
                         FROM (SELECT %s(%s), %s FROM ONLY %s OFFSET 0) wanted (entry, key_hash)',
@@ -62,13 +64,14 @@ BEGIN
     EXECUTE format('SELECT coalesce(sum(rows), 0) AS rows,
                            coalesce(sum(rows * howdah.digest(howdah.exact_text(ROW(%s)) || key_hash)), 0) AS digest,
                            count(*) FILTER (WHERE ($1)[least(width_bucket(hash, $2) + 1, cardinality($1))] <> $3) AS strays
-                    FROM %s',
+                    FROM %s WHERE NOT hash::bigint <@ $4',
                    concat_ws(', ', 'hash', (SELECT string_agg(name, ', ') FROM howdah.index_keys(i) WHERE i.indisunique)),
                    howdah.index_part('entries', index_id))
     INTO part
     USING ARRAY(SELECT (s ->> 'group')::bigint FROM jsonb_array_elements(shards) s),
           ARRAY(SELECT (s ->> 'max_hash')::bigint + 1 FROM jsonb_array_elements(shards) s),
-          (SELECT group_id FROM howdah.installation);
+          (SELECT group_id FROM howdah.installation),
+          (SELECT coalesce(range_agg(entries), '{}') FROM howdah.replicas WHERE colocation = t.colocation);
     -- The coordinator would round so long a number.
     RETURN jsonb_build_object('rows', rows, 'entries', part.rows, 'digest', (digest - part.digest)::text, 'strays', part.strays);
 END $$;

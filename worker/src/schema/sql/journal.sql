@@ -206,7 +206,7 @@ BEGIN
                 SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table'))
             RETURNING relation
         ), shards AS (
-            DELETE FROM howdah.shards WHERE relation = ANY (ARRAY(SELECT relation FROM forgotten))
+            DELETE FROM howdah.stores WHERE relation = ANY (ARRAY(SELECT relation FROM forgotten))
         )
         INSERT INTO howdah.journal (kind, relation)
         SELECT * FROM (

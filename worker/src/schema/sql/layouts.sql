@@ -7,7 +7,7 @@ RETURN EXISTS (SELECT FROM howdah.tables t WHERE t.relation = is_appended.relati
 CREATE FUNCTION howdah.shard_of(store oid) RETURNS int LANGUAGE plpgsql STABLE PARALLEL SAFE
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    RETURN (SELECT min_hash FROM howdah.shards WHERE shard = store);
+    RETURN (SELECT min_hash FROM howdah.stores WHERE shard = store);
 END $$;
 
 -- SQL for a row's position. `prefix` goes before a column's name, and `store` is SQL for the row's shard.

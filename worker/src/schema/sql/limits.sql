@@ -23,7 +23,7 @@ BEGIN
     RETURN QUERY
     SELECT * FROM pg_constraint c
     WHERE c.oid = ANY (ARRAY(SELECT tgconstraint FROM pg_trigger WHERE tgrelid = relation AND tgconstrrelid <> 0))
-      AND c.contype = 'f' AND NOT EXISTS (SELECT FROM howdah.shards WHERE shard = c.conrelid);
+      AND c.contype = 'f' AND NOT EXISTS (SELECT FROM howdah.stores WHERE shard = c.conrelid);
 END $$;
 
 CREATE FUNCTION howdah.check_foreign_keys(relation oid) RETURNS void LANGUAGE plpgsql STABLE AS $$

@@ -78,10 +78,12 @@ DECLARE
     mode text := howdah.mode();
     renames text[];
 BEGIN
+    PERFORM howdah.switch_mode('reconcile');
+    PERFORM howdah.abandon_replicas(cluster_key, ARRAY[shell]) FROM howdah.installation;
     IF model IS NULL THEN
+        PERFORM howdah.switch_mode(mode);
         RETURN;
     END IF;
-    PERFORM howdah.switch_mode('reconcile');
     PERFORM howdah.detach_shards(shell);
     PERFORM howdah.on_shards(shell, howdah.alter_table(model, ARRAY[format('RENAME TO %I', howdah.name_of(shell))]))
     WHERE howdah.name_of(model) <> howdah.name_of(shell);
@@ -179,6 +181,32 @@ CREATE FUNCTION howdah.with_neighbours(relations oid[]) RETURNS SETOF oid LANGUA
     SELECT unnest(ARRAY[c.conrelid, c.confrelid]) FROM unnest(relations) relation, howdah.foreign_keys(relation) c;
 END;
 
+-- All but the foreign keys, which need the other end to be complete.
+CREATE FUNCTION howdah.reconcile_parts(shell oid, path text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    model oid := howdah.model_shard(shell);
+BEGIN
+    PERFORM howdah.on_shards(shell, howdah.constraint_changes(shell, model, false), path);
+    PERFORM howdah.on_shards(shell, howdah.part_definitions(shell, model), path);
+    PERFORM howdah.on_shards(shell, howdah.table_properties(shell, model), path);
+    PERFORM howdah.attach_shards(shell, path) WHERE howdah.parent_of(shell) IS NOT NULL;
+END $$;
+
+-- A partitioned index is valid, and so can be a replica identity, once those of its partitions are attached.
+CREATE FUNCTION howdah.reconcile_indexes(shells oid[], path text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM howdah.on_shards(t, howdah.index_properties(t, m), path)
+    FROM unnest(shells) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
+END $$;
+
+CREATE FUNCTION howdah.reconcile_foreign_keys(shells oid[], path text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM howdah.on_shards(t, howdah.constraint_changes(t, m, true), path)
+    FROM unnest(shells) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
+    PERFORM howdah.on_shards(t, howdah.derived_key_renames(t, m))
+    FROM unnest(shells) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
+END $$;
+
 -- `work` lists what howdah.describe_work says of each touched relation. What is done to a partitioned shard reaches its
 -- partitions, so parents come first.
 CREATE FUNCTION howdah.reconcile(key text, work jsonb, path text) RETURNS void
@@ -186,11 +214,11 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     item jsonb;
     shell oid;
-    model oid;
     touched oid[] := '{}';
     new oid[] := '{}';
 BEGIN
     PERFORM howdah.set_mode(key, 'reconcile');
+    PERFORM howdah.abandon_replicas(key, ARRAY(SELECT howdah.find(jsonb_array_elements(work) ->> 'name')));
     FOR item IN
         SELECT w.item FROM jsonb_array_elements(work) WITH ORDINALITY w (item, position)
         ORDER BY howdah.depth_of(howdah.find(w.item ->> 'name')), position
@@ -202,24 +230,15 @@ BEGIN
             new := new || shell;
         END IF;
         PERFORM howdah.protect(key, shell);
-        model := howdah.model_shard(shell);
-        CONTINUE WHEN model IS NULL;
+        CONTINUE WHEN howdah.model_shard(shell) IS NULL;
         PERFORM howdah.place_shards(key, shell, (item ->> 'namespace')::oid);
         PERFORM howdah.reconcile_columns(shell, item -> 'conversions', item -> 'fills', path);
-        PERFORM howdah.on_shards(shell, howdah.constraint_changes(shell, model, false), path);
-        PERFORM howdah.on_shards(shell, howdah.part_definitions(shell, model), path);
-        PERFORM howdah.on_shards(shell, howdah.table_properties(shell, model), path);
-        PERFORM howdah.attach_shards(shell, path) WHERE howdah.parent_of(shell) IS NOT NULL;
+        PERFORM howdah.reconcile_parts(shell, path);
     END LOOP;
-    -- A partitioned index is valid, and so can be a replica identity, once those of its partitions are attached.
-    PERFORM howdah.on_shards(t, howdah.index_properties(t, m), path)
-    FROM unnest(touched) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
+    PERFORM howdah.reconcile_indexes(touched, path);
 
     touched := ARRAY(SELECT t FROM howdah.with_neighbours(touched) t ORDER BY howdah.depth_of(t), t);
-    PERFORM howdah.on_shards(t, howdah.constraint_changes(t, m, true), path)
-    FROM unnest(touched) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
-    PERFORM howdah.on_shards(t, howdah.derived_key_renames(t, m))
-    FROM unnest(touched) t, howdah.model_shard(t) m WHERE m IS NOT NULL;
+    PERFORM howdah.reconcile_foreign_keys(touched, path);
     PERFORM howdah.secure_shards(key, t, t = ANY (new)) FROM unnest(touched) t WHERE howdah.model_shard(t) IS NOT NULL;
     PERFORM howdah.protect(key, t) FROM unnest(touched) t WHERE howdah.is_reference(t);
     PERFORM howdah.set_mode(key, NULL);

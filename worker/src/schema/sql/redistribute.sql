@@ -165,6 +165,7 @@ BEGIN
     PERFORM howdah.check_key(key), howdah.set_mode(key, 'reconcile');
     FOR member, shell IN SELECT m, howdah.find(m ->> 'name') FROM jsonb_array_elements(plan -> 'members') m LOOP
         EXECUTE format('LOCK TABLE %s', shell);
+        PERFORM howdah.abandon_replicas(key, ARRAY[shell::oid]);
         FOR store IN SELECT shard FROM howdah.shards WHERE relation = shell ORDER BY id LOOP
             EXECUTE format('CREATE SCHEMA howdah_shard_retired_%s; ALTER TABLE %s SET SCHEMA howdah_shard_retired_%1$s',
                            store::oid, store);

@@ -161,7 +161,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT string_agg(DISTINCT format('%s.%I', c.connamespace::regnamespace, c.conname), ', ')
     FROM jsonb_to_recordset(names) wanted (schema name, name name)
     JOIN pg_constraint c ON c.conname = wanted.name AND c.condeferrable
-    LEFT JOIN howdah.shards s ON s.shard = c.conrelid
+    LEFT JOIN howdah.stores s ON s.shard = c.conrelid
     LEFT JOIN pg_class shell ON shell.oid = s.relation
     JOIN pg_namespace n ON n.oid = coalesce(shell.relnamespace, c.connamespace)
     WHERE n.nspname = wanted.schema AND has_schema_privilege(c.connamespace, 'USAGE')

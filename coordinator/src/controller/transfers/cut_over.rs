@@ -1,0 +1,194 @@
+//! Puts a transfer's copies in their source's place, by one schema change.
+//!
+//! Its transaction locks the source's tables, which waits for every writer, open or prepared. Only then do the targets
+//! learn the final position, and they answer once they have committed all up to it. The same transaction then sets the
+//! source aside and makes the copies shards, so a crash at any step leaves exactly one of the two in use.
+
+use super::ends::{Ends, multirange};
+use crate::Coordinator;
+use crate::executor::{Call, Executor};
+use crate::schema;
+use futures::future::{join_all, try_join_all};
+use howdah_common::catalog::Change;
+use howdah_common::error::SqlError;
+use howdah_common::ids::GroupId;
+use howdah_common::jobs::{Goal, Transfer};
+use howdah_common::{failpoint, quote};
+use howdah_proto::pauses::pauses_client::PausesClient;
+use howdah_proto::pauses::{Paused, Pausing};
+use howdah_proto::sync::ReplicaId;
+use howdah_proto::sync::sync_client::SyncClient;
+use howdah_proto::tasks::shard_bit;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::Mutex;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::Streaming;
+
+/// How long a pause waits for the transactions that use the shard. It grows to a tenth of the time spent trying.
+const LEAST_PATIENCE: Duration = Duration::from_millis(80);
+const MOST_PATIENCE: Duration = Duration::from_secs(10);
+/// Clients get this many times as long as an attempt took before the next one.
+const REST: u32 = 2;
+const CONNECT_TIME: Duration = Duration::from_secs(2);
+
+pub enum Failure {
+    Passing(String),
+    Lasting(String),
+}
+
+impl From<SqlError> for Failure {
+    fn from(error: SqlError) -> Self {
+        // The rows break a constraint, or the table is one that cannot be distributed.
+        match ["0A", "22", "23"].iter().any(|class| error.code().starts_with(class)) {
+            true => Failure::Lasting(error.to_string()),
+            false => Failure::Passing(format!("it cannot cut over yet: {error}")),
+        }
+    }
+}
+
+impl From<tonic::Status> for Failure {
+    fn from(status: tonic::Status) -> Self {
+        Failure::Passing(status.message().into())
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Failure::Passing(format!("{error:#}"))
+    }
+}
+
+pub struct Attempts {
+    turn: Arc<Mutex<()>>,
+    first: Option<Instant>,
+}
+
+impl Attempts {
+    pub fn new(turn: Arc<Mutex<()>>) -> Self {
+        Attempts { turn, first: None }
+    }
+
+    pub async fn make(
+        &mut self,
+        coordinator: &Arc<Coordinator>,
+        transfer: &Transfer,
+        ends: Ends,
+    ) -> Result<(), Failure> {
+        let turn = self.turn.clone().lock_owned().await;
+        let patience =
+            (self.first.get_or_insert_with(Instant::now).elapsed() / 10).clamp(LEAST_PATIENCE, MOST_PATIENCE);
+        let (coordinator, transfer) = (coordinator.clone(), transfer.clone());
+        // Its own success ends its driver, and must not end it.
+        let attempt = tokio::spawn(async move {
+            let began = Instant::now();
+            let outcome = attempt(coordinator, &transfer, &ends, patience).await;
+            let took = began.elapsed();
+            tracing::debug!(transfer = %transfer.id(), ?took, succeeded = outcome.is_ok(), "tried to cut over");
+            // Clients that were held back go first.
+            sleep(took.min(LEAST_PATIENCE)).await;
+            drop(turn);
+            (outcome, took)
+        });
+        let (outcome, took) = attempt.await.map_err(anyhow::Error::from)?;
+        sleep((took * REST).max(LEAST_PATIENCE)).await;
+        outcome
+    }
+}
+
+async fn attempt(
+    coordinator: Arc<Coordinator>,
+    transfer: &Transfer,
+    ends: &Ends,
+    patience: Duration,
+) -> Result<(), Failure> {
+    let catalog = coordinator.view();
+    if !catalog.jobs.pending().any(|pending| pending.id() == transfer.id()) {
+        return Ok(());
+    }
+    // Whatever can be done before the pause is.
+    let connect = |group| {
+        let endpoint = catalog.groups.get(group).map(|group| coordinator.identity.endpoint(&group.address));
+        async {
+            anyhow::Ok(SyncClient::new(endpoint.ok_or_else(|| anyhow::anyhow!("a target is gone"))??.connect().await?))
+        }
+    };
+    let mut targets = try_join_all(ends.targets.iter().map(|target| connect(&target.group))).await?;
+    let mut executor = Executor::own(coordinator.clone(), transfer.order.database, &ends.targets[0].replica.database);
+    executor.begin_statement();
+    executor.begin_regardless();
+    executor.transaction.open_implicitly();
+    // A schema change needs every group, and their connections may have yet to be opened.
+    let greet = Call::internal("SELECT howdah.check_key($1)").bind(&catalog.cluster_key.0);
+    executor.call_each(executor.groups().into_iter().map(|group| (group, greet.clone())).collect()).await?;
+    let mut pauses = open_pauses(&coordinator).await;
+
+    let shards = ends.shard.map_or(u64::MAX, |shard| shard_bit(shard.id.0));
+    let (database, patience_ms) = (transfer.order.database.0, patience.as_millis() as u64);
+    let close = pauses.iter_mut().map(|(requests, replies)| {
+        requests.send(Pausing { database, shards, patience_ms, schema_version: 0 }).ok();
+        replies.message()
+    });
+    try_join_all(close).await?;
+    failpoint::reach("cut-over-after-pause");
+
+    let feeds: Vec<_> = ends.targets.iter().map(|target| target.replica.id.to_string()).collect();
+    let groups: BTreeSet<_> = match ends.shard {
+        Some(_) => ends.targets.iter().map(|target| target.group).chain([ends.source]).collect(),
+        None => executor.groups().into_iter().collect(),
+    };
+    let fence = |&group: &GroupId| {
+        let feeds = feeds.iter().filter(|_| group == ends.source).map(|id| Some(id.as_str()));
+        (group, Call::internal("SELECT howdah.fence($1)").bind(quote::array(feeds)))
+    };
+    executor.call_each(groups.iter().map(fence).collect()).await?;
+    failpoint::reach("cut-over-after-fence");
+    let catch_up = targets.iter_mut().zip(&ends.targets).map(|(it, end)| it.catch_up(ReplicaId { id: end.replica.id }));
+    let positions = try_join_all(catch_up).await?;
+    failpoint::reach("cut-over-after-catch-up");
+
+    if let Some(shard) = ends.shard {
+        let entries = multirange(ends.targets.iter().flat_map(|target| &target.entries));
+        let give_up = Call::internal("SELECT howdah.give_up($1, $2, $3, $4)").bind(transfer.id());
+        executor.call(ends.source, give_up.bind(transfer.order.colocation).bind(shard.id).bind(entries)).await?;
+    }
+    let adopt = ends.targets.iter().zip(positions).map(|(target, reached)| {
+        let adopt = Call::internal("SELECT howdah.adopt($1, $2)").bind(target.replica.id);
+        (target.group, adopt.bind(reached.get_ref().position))
+    });
+    executor.call_each(adopt.collect()).await?;
+    match &transfer.order.goal {
+        Goal::Distribute { plan, .. } => schema::complete_distribution(&mut executor, plan).await?,
+        _ => schema::install_code(&mut executor, &Vec::from_iter(ends.targets.iter().map(|it| it.group))).await?,
+    }
+    executor.change_schema(vec![Change::CutOver(transfer.clone())]);
+    failpoint::reach("cut-over-before-commit");
+    executor.commit().await?;
+    failpoint::reach("cut-over-after-commit");
+
+    let schema_version = coordinator.view().schema_version.0;
+    for (requests, _) in &pauses {
+        requests.send(Pausing { schema_version, ..Pausing::default() }).ok();
+    }
+    join_all(pauses.iter_mut().map(|(_, replies)| replies.message())).await;
+    Ok(())
+}
+
+/// A stream to each coordinator that answers.
+async fn open_pauses(coordinator: &Coordinator) -> Vec<(UnboundedSender<Pausing>, Streaming<Paused>)> {
+    let open = |address: String| async move {
+        let mut client = PausesClient::new(coordinator.identity.endpoint(&address)?.connect().await?);
+        let (requests, outgoing) = unbounded_channel();
+        anyhow::Ok((requests, client.pause(UnboundedReceiverStream::new(outgoing)).await?.into_inner()))
+    };
+    let members = coordinator.catalog.status().members.into_iter();
+    join_all(members.map(|(_, address)| timeout(CONNECT_TIME, open(address))))
+        .await
+        .into_iter()
+        .flatten()
+        .flatten()
+        .collect()
+}

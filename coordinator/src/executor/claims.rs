@@ -1,0 +1,70 @@
+//! A session's side of [`crate::pauses`].
+
+use super::route::{Place, Placed, Routed};
+use super::{Executor, faults};
+use futures::FutureExt;
+use howdah_common::error::SqlResult;
+use howdah_proto::tasks::shard_bit;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+pub const EVERY_SHARD: u64 = u64::MAX;
+
+impl Routed<'_> {
+    /// The classes of shard that it may use. Those of later steps are not known yet.
+    pub fn reach(&self) -> u64 {
+        match self {
+            Routed::Fragment(Placed { places, inputs: [], .. }) => places.iter().map(Place::mask).fold(0, |a, b| a | b),
+            Routed::Rows { shards, .. } => shards.iter().fold(0, |mask, (shard, _)| mask | shard_bit(shard.id.0)),
+            _ => EVERY_SHARD,
+        }
+    }
+}
+
+impl Executor {
+    /// Waits out a cut-over of these shards, and keeps later ones away. If one has happened since the statement was
+    /// planned, it fails, and the statement is to be tried again.
+    pub async fn claim(&mut self, shards: u64) -> SqlResult<()> {
+        // A snapshot that lasts would show no rows in a shard's new place.
+        let is_fixed = self.transaction.is_open() && self.isolation().fixes_snapshot();
+        let shards = if is_fixed { EVERY_SHARD } else { shards };
+        if shards & !self.leases.handle.claims.load(Relaxed) == 0 {
+            return Ok(());
+        }
+        if self.attempt.has_effects {
+            self.leases.handle.claims.fetch_or(shards, SeqCst);
+            return Ok(());
+        }
+        if !self.try_to_claim(shards) {
+            Box::pin(self.await_claim(shards)).await?;
+        }
+        self.attempt.was_displaced = self.coordinator.pauses.version() > self.planned.schema_version;
+        if self.attempt.was_displaced { Err(faults::overtaken()) } else { Ok(()) }
+    }
+
+    fn try_to_claim(&self, shards: u64) -> bool {
+        let has_begun = self.transaction.first_group().is_some();
+        self.coordinator.pauses.claim(&self.leases.handle, self.database, shards, has_begun)
+    }
+
+    async fn await_claim(&mut self, shards: u64) -> SqlResult<()> {
+        let coordinator = self.coordinator.clone();
+        loop {
+            let lifted = coordinator.pauses.lifted.notified();
+            if self.try_to_claim(shards) {
+                return Ok(());
+            }
+            self.unless_interrupted(lifted.map(Ok)).await?;
+        }
+    }
+
+    pub fn was_displaced(&self) -> bool {
+        self.attempt.was_displaced
+    }
+
+    /// Does nothing while a transaction is open.
+    pub fn release_claims(&self) {
+        if !self.transaction.is_open() {
+            self.leases.handle.claims.store(0, SeqCst);
+        }
+    }
+}
