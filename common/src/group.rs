@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-/// Each takes some of the primary's ten WAL senders and slots.
+/// Each is sent the whole log by the primary.
 pub const MOST_STANDBYS: u32 = 4;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

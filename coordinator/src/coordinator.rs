@@ -20,12 +20,15 @@ use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 /// For a call that another daemon answers without waiting for anything.
 const PROMPT_ANSWER: Duration = Duration::from_secs(2);
+
+const LOGIN_PATIENCE: Duration = Duration::from_secs(20);
+const LOGIN_PAUSE: Duration = Duration::from_millis(50);
 
 const KEPT_BROKEN_SEALS: usize = 65_536;
 
@@ -98,11 +101,9 @@ impl Coordinator {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        self.links.await_primary(group).await;
-        let reply = call(self.links.client(group, &self.catalog.current())?).await;
-        reply
-            .map(Response::into_inner)
-            .map_err(|status| SqlError::WorkerUnavailable { group, cause: status.message().into() })
+        let unavailable = |status: Status| SqlError::WorkerUnavailable { group, cause: status.message().into() };
+        let ask = async { call(self.links.client(group, &self.catalog.current())?).await.map_err(unavailable) };
+        self.links.with_primary(group, ask).await.map(Response::into_inner)
     }
 
     /// Makes a call to every worker. One that does not answer promptly has no reply.
@@ -118,8 +119,17 @@ impl Coordinator {
     }
 
     pub async fn role(&self, name: &str) -> SqlResult<Option<RoleReply>> {
-        let name = Name { name: name.into() };
-        let role = self.ask_worker(GroupId::HOME, |mut worker| async move { worker.get_role(name).await }).await?;
+        let get = |mut worker: WorkerClient<Channel>| async move { worker.get_role(Name { name: name.into() }).await };
+        let began = Instant::now();
+        let role = loop {
+            match self.ask_worker(GroupId::HOME, get).await {
+                // The primary may have failed just now, and the next call then waits for its successor.
+                Err(_) if self.links.has_standbys(GroupId::HOME) && began.elapsed() < LOGIN_PATIENCE => {
+                    tokio::time::sleep(LOGIN_PAUSE).await;
+                }
+                outcome => break outcome?,
+            }
+        };
         Ok(role.exists.then_some(role))
     }
 

@@ -12,6 +12,7 @@ pub mod faults;
 pub mod load;
 mod plain;
 mod psql;
+mod standbys;
 pub mod tpch;
 pub mod workloads;
 
@@ -22,6 +23,7 @@ pub use compare::{Comparison, Difference, Twins, is_ordered};
 pub use connection::{Connection, Protocol};
 pub use plain::PlainPostgres;
 pub use psql::{Psql, client_program};
+pub use standbys::{GroupStatus, StandbyStatus};
 
 use std::time::{Duration, Instant};
 

@@ -15,7 +15,8 @@ use tokio::time::{Instant, error::Elapsed, sleep};
 /// After these errors a commit may have happened, with one PostgreSQL too. Any other promises a rollback.
 const LOST_CONNECTION: [&str; 2] = ["08", "57P"];
 /// The other errors that a conflict or a fault may cause.
-const EXCUSABLE: [&str; 3] = ["40001", DEADLOCK, "58000"];
+const EXCUSABLE: [&str; 4] = ["40001", DEADLOCK, "58000", DISK_FULL];
+const DISK_FULL: &str = "53100";
 const DEADLOCK: &str = "40P01";
 const PAUSE_AFTER_MISS: Duration = Duration::from_millis(100);
 /// How far apart clients may start within one beat.

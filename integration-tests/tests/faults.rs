@@ -1,6 +1,7 @@
-//! The fault harness. `HOWDAH_FAULTS` and `HOWDAH_SEED` choose more and other faults.
+//! The fault harness. `HOWDAH_FAULTS` and `HOWDAH_SEED` choose more and other faults, and `HOWDAH_STANDBYS` and
+//! `HOWDAH_FULL_DISK` more kinds.
 
-use howdah_integration_tests::faults::{Blow, Fault, Harm, STEPS, Trial};
+use howdah_integration_tests::faults::{Blow, Equipment, Fault, Harm, STEPS, Trial};
 use howdah_integration_tests::number_from_environment;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -8,37 +9,42 @@ use std::time::Duration;
 
 const SHORT_RUN: u64 = 6;
 
-async fn survive(choose: impl FnOnce(&mut StdRng) -> Vec<Fault>) {
+fn survive(choose: impl FnOnce(Equipment, &mut StdRng) -> Vec<Fault>) {
     let seed = number_from_environment("HOWDAH_SEED", 1);
-    let mut trial = Trial::start(seed).await;
-    for fault in choose(&mut StdRng::seed_from_u64(seed)) {
-        trial.survive(&fault).await;
-    }
-    let violations = trial.finish().await;
-    assert!(violations.is_empty(), "with seed {seed}:\n{}", violations.join("\n"));
+    let standbys = number_from_environment("HOWDAH_STANDBYS", 0) as u32;
+    let equipment = Equipment { standbys, has_small_disks: number_from_environment("HOWDAH_FULL_DISK", 0) > 0 };
+    let faults = choose(equipment, &mut StdRng::seed_from_u64(seed));
+    Trial::conduct(seed, equipment, async |mut trial| {
+        for fault in faults {
+            trial.survive(&fault).await;
+        }
+        let violations = trial.finish().await;
+        assert!(violations.is_empty(), "with seed {seed}:\n{}", violations.join("\n"));
+    });
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn random_faults_break_no_promise() {
+#[test]
+fn random_faults_break_no_promise() {
     let count = number_from_environment("HOWDAH_FAULTS", SHORT_RUN);
-    survive(|random| Fault::series(count as usize, count > SHORT_RUN, random)).await;
+    survive(|equipment, random| Fault::series(count as usize, count > SHORT_RUN, equipment, random));
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_death_at_any_step_breaks_no_promise() {
-    survive(|random| STEPS.map(|step| Fault::death_at(step, random)).into()).await;
+#[test]
+fn a_death_at_any_step_breaks_no_promise() {
+    survive(|_, random| STEPS.map(|step| Fault::death_at(step, random)).into());
 }
 
 /// One worker rolls back what it was told to commit.
-#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn a_planted_loss_of_commits_is_caught() {
-    let mut trial = Trial::start(1).await;
-    let isolation = vec![Blow { harm: Harm::Isolate, victim: "worker-2".into() }];
-    trial.survive(&Fault { trap: None, blows: isolation, duration: Duration::from_millis(300) }).await;
-    trial.cluster().kill("worker-2").await;
-    trial.cluster().restart_with("worker-2", &[("FAILPOINTS", "planted-lost-commit=1*return")]).await;
-    trial.demand_progress(5).await;
-    let violations = trial.finish().await;
-    let losses = ["wrong total", "wrong batch", "lost write", "wrong table"];
-    assert!(violations.iter().any(|it| losses.iter().any(|loss| it.starts_with(loss))), "{violations:#?}");
+#[test]
+fn a_planted_loss_of_commits_is_caught() {
+    Trial::conduct(1, Equipment::default(), async |mut trial| {
+        let isolation = vec![Blow { harm: Harm::Isolate, victim: "worker-2".into() }];
+        trial.survive(&Fault { trap: None, blows: isolation, duration: Duration::from_millis(300) }).await;
+        trial.cluster().kill("worker-2").await;
+        trial.cluster().restart_with("worker-2", &[("FAILPOINTS", "planted-lost-commit=1*return")]).await;
+        trial.demand_progress(5).await;
+        let violations = trial.finish().await;
+        let losses = ["wrong total", "wrong batch", "lost write", "wrong table"];
+        assert!(violations.iter().any(|it| losses.iter().any(|loss| it.starts_with(loss))), "{violations:#?}");
+    });
 }

@@ -13,6 +13,7 @@ mod differential;
 mod dml;
 mod dumps;
 mod explain;
+mod failover;
 mod faults;
 mod flights;
 mod generated;

@@ -27,6 +27,16 @@ fn unavailable(error: impl Into<anyhow::Error>) -> Status {
 impl Service {
     async fn query(&self, sql: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Row>, Status> {
         self.0.confirm_primacy().await.map_err(unavailable)?;
+        self.query_as_is(sql, parameters).await
+    }
+
+    /// Whether the caller has meant a standby, and this is one, or else the primary.
+    fn is_addressed<T>(&self, request: &Request<T>) -> bool {
+        let standby_of = request.metadata().get(proto::FOR_STANDBY).and_then(|group| group.to_str().ok()?.parse().ok());
+        standby_of == self.0.mandate.is_standby.then_some(self.0.group.0)
+    }
+
+    async fn query_as_is(&self, sql: &str, parameters: &[(&(dyn ToSql + Sync), Type)]) -> Result<Vec<Row>, Status> {
         let client = self.0.admin.connect_anywhere().await.map_err(unavailable)?;
         client.query_typed(sql, parameters).await.map_err(unavailable)
     }
@@ -49,9 +59,7 @@ impl worker_server::Worker for Service {
     type TasksStream = tasks::Outgoing;
 
     async fn tasks(&self, request: Request<Streaming<proto::Request>>) -> Result<Response<Self::TasksStream>, Status> {
-        let Worker { mandate, group, .. } = &*self.0;
-        let standby_of = request.metadata().get(proto::FOR_STANDBY).and_then(|group| group.to_str().ok()?.parse().ok());
-        if standby_of != mandate.is_standby.then_some(group.0) || mandate.door() == Door::Returning {
+        if !self.is_addressed(&request) || self.0.mandate.door() == Door::Returning {
             return Err(Status::unavailable("that worker has another part in its group"));
         }
         let (events, outgoing) = tokio::sync::mpsc::unbounded_channel();
@@ -121,7 +129,10 @@ impl worker_server::Worker for Service {
     async fn get_role(&self, request: Request<Name>) -> Result<Response<RoleReply>, Status> {
         let query = "SELECT CASE WHEN rolvaliduntil IS NULL OR rolvaliduntil > now() THEN rolpassword END, \
             rolsuper AND rolcanlogin FROM pg_authid WHERE rolname = $1::name";
-        let rows = self.query(query, &[(&request.get_ref().name, Type::TEXT)]).await?;
+        if !(self.0.mandate.is_standby && self.is_addressed(&request)) {
+            self.0.confirm_primacy().await.map_err(unavailable)?;
+        }
+        let rows = self.query_as_is(query, &[(&request.get_ref().name, Type::TEXT)]).await?;
         let role = rows.first().map(|row| RoleReply { exists: true, verifier: row.get(0), is_superuser: row.get(1) });
         Ok(Response::new(role.unwrap_or_default()))
     }

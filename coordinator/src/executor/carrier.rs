@@ -123,7 +123,11 @@ impl Executor {
             login_version: self.login_version.0,
             replica,
         };
-        Ok(self.leases.open(self.coordinator.links.stream(group), opening))
+        let link = match self.attempt.detour.as_ref().filter(|detour| detour.group == group) {
+            Some(detour) => detour.link.clone(),
+            None => self.coordinator.links.stream(group),
+        };
+        Ok(self.leases.open(link, opening))
     }
 
     pub fn allow_staleness(&mut self, replica: Option<(GroupId, ShardId, Duration)>) {
@@ -132,6 +136,7 @@ impl Executor {
 
     pub fn send_task(&mut self, member: &Member, mut task: Box<Task>) {
         task.commits = member.commits;
+        task.staleness_milliseconds = self.attempt.detour.as_ref().map(|detour| detour.staleness.as_millis() as u64);
         let keeps_lease = !task.scratch_table.is_empty() || task.vote.is_some();
         self.unfinished.push(Unfinished { lease: member.lease, briefing: member.briefing, keeps_lease });
         self.leases.send_task(member.lease, task);

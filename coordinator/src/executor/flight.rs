@@ -272,6 +272,9 @@ impl Executor {
             }
             End::Done(_) | End::Stale(_) => {}
             End::Broken(_) if member.commits => return Err(SqlError::CommitUnknown(self.transaction.id)),
+            End::Unavailable(_) if let Some(interrupt) = self.attempt.interrupt => {
+                return Err(faults::interruption(interrupt));
+            }
             End::Broken(cause) | End::Unavailable(cause) => {
                 return Err(SqlError::WorkerUnavailable { group: member.group, cause });
             }

@@ -35,6 +35,7 @@ mod skipping;
 mod spool;
 mod spread;
 mod stages;
+mod standbys;
 mod steps;
 mod supplied;
 mod trace;
@@ -123,6 +124,7 @@ struct Attempt {
     was_displaced: bool,
     /// The replica that its next lease in that group reads, and how stale that may be.
     replica: Option<(GroupId, ShardId, Duration)>,
+    detour: Option<Box<standbys::Detour>>,
     interrupt: Option<Interrupt>,
     index_batch: Option<global_index::Batch>,
     /// The groups that retain a snapshot for it.

@@ -19,7 +19,10 @@ impl Credentials {
     /// A role that is unknown or has no usable password gets credentials that no password matches, so that a client
     /// cannot tell it from any other.
     pub async fn look_up(coordinator: &Coordinator, role: &str) -> SqlResult<Self> {
-        let stored = coordinator.role(role).await?;
+        Ok(Credentials::of(coordinator, role, coordinator.role(role).await?))
+    }
+
+    pub fn of(coordinator: &Coordinator, role: &str, stored: Option<howdah_proto::tasks::RoleReply>) -> Self {
         let usable = stored.and_then(|stored| {
             let secret = parse_verifier(stored.verifier.as_deref()?);
             if secret.is_none() {
@@ -27,10 +30,10 @@ impl Credentials {
             }
             Some(Credentials { secret: secret?, is_superuser: stored.is_superuser })
         });
-        Ok(usable.unwrap_or_else(|| {
+        usable.unwrap_or_else(|| {
             let secret = mock_secret(&coordinator.catalog.current().cluster_key.0, role);
             Credentials { secret, is_superuser: false }
-        }))
+        })
     }
 
     /// Takes milliseconds of CPU, by design.

@@ -1,6 +1,7 @@
 //! The streams to the workers. Every session's tasks for a group share one, so many of them travel in one write.
 
 mod leases;
+mod standbys;
 mod stream;
 
 pub use leases::{LeaseId, Leases};
@@ -31,6 +32,8 @@ pub struct Links {
     registry: Arc<Registry>,
     catalog: watch::Receiver<Arc<Catalog>>,
     streams: Mutex<FxHashMap<GroupId, Arc<Link>>>,
+    /// By their numbers.
+    standbys: Mutex<FxHashMap<u64, standbys::StandbyLink>>,
     /// For single calls, by address.
     channels: Mutex<FxHashMap<String, Channel>>,
 }
@@ -45,7 +48,14 @@ pub struct Link {
 
 impl Links {
     pub fn new(identity: NodeIdentity, registry: Arc<Registry>, catalog: watch::Receiver<Arc<Catalog>>) -> Self {
-        Links { identity, registry, catalog, streams: Mutex::default(), channels: Mutex::default() }
+        Links {
+            identity,
+            registry,
+            catalog,
+            streams: Mutex::default(),
+            standbys: Mutex::default(),
+            channels: Mutex::default(),
+        }
     }
 
     /// The stream to the group's primary. Requests wait in it while it connects.
@@ -77,11 +87,18 @@ impl Links {
         self.catalog.borrow().groups.get(&group).is_some_and(|group| group.has_standbys())
     }
 
-    /// Sits out a change of the group's primary.
-    pub async fn await_primary(&self, group: GroupId) {
-        if self.has_standbys(group) {
-            let mut phase = self.stream(group).phase.subscribe();
-            phase.wait_for(|phase| matches!(phase, Phase::Connected | Phase::Ended)).await.ok();
+    /// Sits out a change of the group's primary before the call, and gives the call up if there is another.
+    pub async fn with_primary<T>(&self, group: GroupId, call: impl Future<Output = SqlResult<T>>) -> SqlResult<T> {
+        if !self.has_standbys(group) {
+            return call.await;
+        }
+        let mut phase = self.stream(group).phase.subscribe();
+        phase.wait_for(|phase| matches!(phase, Phase::Connected | Phase::Ended)).await.ok();
+        tokio::select! {
+            outcome = call => outcome,
+            _ = phase.wait_for(|phase| *phase == Phase::Ended) => {
+                Err(SqlError::WorkerUnavailable { group, cause: "the connection to its worker was lost".into() })
+            }
         }
     }
 

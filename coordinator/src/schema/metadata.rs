@@ -105,5 +105,21 @@ fn layout(executor: &Executor) -> Value {
         Distribution::Sharded { colocation, .. } => (table, Some(colocation)),
         Distribution::Reference => (table, None),
     });
-    json!({ "nodes": Vec::from_iter(nodes), "tables": BTreeMap::from_iter(tables), "colocations": database.colocations })
+    json!({
+        "nodes": Vec::from_iter(nodes),
+        "zones": BTreeMap::from_iter(catalog.groups.iter().map(|(id, group)| (id, &group.zone))),
+        "standbys": standbys(&catalog),
+        "tables": BTreeMap::from_iter(tables),
+        "colocations": database.colocations,
+    })
+}
+
+/// A primary's node id is its group's, so those of standbys begin far above.
+fn standbys(catalog: &howdah_common::catalog::Catalog) -> Value {
+    let all = catalog.groups.iter().flat_map(|(id, group)| group.standbys.values().map(move |standby| (id, standby)));
+    let node = |(group, standby): (_, &howdah_common::group::Standby)| {
+        let (host, port) = standby.address.rsplit_once(':').unzip();
+        json!({ "id": 1_000_000 + standby.number, "group": group, "host": host, "port": port, "zone": standby.zone })
+    };
+    all.map(node).collect()
 }

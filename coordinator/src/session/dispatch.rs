@@ -100,7 +100,8 @@ impl Session {
         let gave_way = tries.was_blank && executor.has_only_read() && error.is(SqlState::DEADLOCK_DETECTED);
         let was_displaced = executor.was_displaced();
         let is_stale = executor.was_overtaken() && (was_refused || met_change) && tries.count <= CHECKED_TRIES;
-        if !(gave_way || was_displaced || is_stale) {
+        let lost_primary = tries.was_blank && tries.count <= CHECKED_TRIES && executor.may_outlive_primary(&error);
+        if !(gave_way || was_displaced || is_stale || lost_primary) {
             return Err(error);
         }
         if tries.was_blank {

@@ -29,6 +29,7 @@ mod replica_reads;
 mod settings;
 mod shared_names;
 mod simple;
+mod standby_reads;
 
 pub use crate::wire::Stream;
 pub use cache::PlanCache;

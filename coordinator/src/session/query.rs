@@ -82,6 +82,11 @@ impl Session {
         {
             return Ok(Completion::Tag(command_tag(plan.command, count)));
         }
+        if self.executor.settings.reads_replicas
+            && let Some(count) = Box::pin(self.read_standby(&routed, &mut run, portal, manner)).await?
+        {
+            return Ok(Completion::Tag(command_tag(plan.command, count)));
+        }
         let limit = if prepared.columns.is_some() { manner.limit } else { 0 };
         // The snapshot of several steps ends with the statement, so a portal's rows must be somewhere else by then.
         if limit > 0 && matches!(routed, Routed::Spread { .. } | Routed::Retained(_, Command::Select)) {

@@ -8,6 +8,13 @@ use howdah_common::jobs::Goal;
 use howdah_planner::plan::Access;
 
 impl Session {
+    pub(super) fn may_be_served_stale(&self, run: &Execution<'_>, manner: Manner) -> bool {
+        let executor = &self.executor;
+        let effects = run.effects;
+        let has_effects = effects.opaque || effects.locks_rows || effects.uses_sequences || effects.settings.is_some();
+        !(has_effects || executor.in_transaction() || manner.limit > 0 || executor.isolation().fixes_snapshot())
+    }
+
     /// Returns the number of rows, or `None` if the shard itself has to answer.
     pub(super) async fn read_replica(
         &mut self,
@@ -16,19 +23,17 @@ impl Session {
         portal: &Portal,
         manner: Manner,
     ) -> SqlResult<Option<u64>> {
-        let executor = &mut self.executor;
-        let staleness = executor.settings.replica_staleness()?;
+        let staleness = self.executor.settings.replica_staleness()?;
         let Routed::Fragment(Placed { sql, access: Access::Read, inputs: [], places, .. }) = routed else {
             return Ok(None);
         };
         let [place] = &places[..] else { return Ok(None) };
         let ([shard], None) = (&place.shards[..], place.growth) else { return Ok(None) };
-        let effects = run.effects;
-        let has_effects = effects.opaque || effects.locks_rows || effects.uses_sequences || effects.settings.is_some();
-        if has_effects || executor.in_transaction() || manner.limit > 0 || executor.isolation().fixes_snapshot() {
+        if !self.may_be_served_stale(run, manner) {
             return Ok(None);
         }
 
+        let executor = &mut self.executor;
         let catalog = executor.planned_catalog();
         let replicas = catalog.jobs.replicas.iter().filter(|replica| {
             replica.order.database == executor.database()

@@ -1,11 +1,13 @@
 //! Runs every workload on three coordinators and three workers, through one fault after another.
 
+mod disk;
 mod inflict;
 mod network;
 mod plan;
 mod residue;
 
-pub use plan::{Blow, Fault, Harm, STEPS};
+pub use network::Network;
+pub use plan::{Blow, Equipment, Fault, Harm, STEPS};
 pub use residue::await_tidiness;
 
 use crate::load::{Load, Record, Workload};
@@ -16,8 +18,10 @@ use inflict::Saboteur;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tempfile::TempDir;
 use tokio::time::sleep;
 
 const BEAT: Duration = Duration::from_millis(300);
@@ -48,8 +52,29 @@ pub fn slow_commits(delay: Duration, failpoints: &str) -> ClusterOptions {
 }
 
 impl Trial {
-    pub async fn start(seed: u64) -> Trial {
-        let cluster = Cluster::start_with(slow_commits(Duration::from_millis(3), "")).await;
+    /// Runs `test` on a new trial.
+    pub fn conduct(seed: u64, equipment: Equipment, test: impl AsyncFnOnce(Trial) + Send) {
+        let run = |scratch| {
+            let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+            runtime
+                .expect("cannot start a runtime")
+                .block_on(async { test(Trial::start(seed, equipment, scratch).await).await });
+        };
+        if !equipment.has_small_disks {
+            return run(tempfile::tempdir().expect("cannot make a temporary directory"));
+        }
+        let suffixes =
+            || [String::new()].into_iter().chain((1..=equipment.standbys).map(|it| format!("-standby-{it}")));
+        let workers =
+            (1..=plan::DAEMONS_OF_A_ROLE).flat_map(|group| suffixes().map(move |it| format!("worker-{group}{it}")));
+        disk::with_small_disks(&workers.map(|name| Path::new("cluster").join(name)).collect::<Vec<_>>(), run);
+    }
+
+    async fn start(seed: u64, equipment: Equipment, scratch: TempDir) -> Trial {
+        let mut options = slow_commits(Duration::from_millis(3), "");
+        options.flags = vec![format!("--standbys={}", equipment.standbys), "--failure-timeout=1000".into()];
+        options.pg_settings.extend(disk::SETTINGS.iter().filter(|_| equipment.has_small_disks).map(|&it| it.into()));
+        let cluster = Cluster::start_in(scratch, options).await;
         let mut saboteur = Saboteur::new(cluster, StdRng::seed_from_u64(seed)).await;
         let (mut frequent, mut occasional) = (Load::new(saboteur.random.random()), Load::new(saboteur.random.random()));
         let cheap: [Arc<dyn Workload>; 3] =
@@ -75,6 +100,7 @@ impl Trial {
             return;
         }
         self.faults += 1;
+        let fault = &self.saboteur.aim(fault).await;
         eprintln!("fault {}: {fault}", self.faults);
         let saboteur = &mut self.saboteur;
         match &fault.trap {
@@ -107,6 +133,10 @@ impl Trial {
         self.occasional.stop().await;
         eprintln!("{}", summary([self.frequent.records(), self.occasional.records()].concat()));
         eprintln!("{} faults; the slowest recovery took {:.1?}", self.faults, self.slowest_recovery);
+        if self.saboteur.cluster.has_standbys() {
+            let groups = self.saboteur.cluster.await_standbys().await;
+            eprintln!("the primaries are {:?}", Vec::from_iter(groups.iter().map(|group| &group.name)));
+        }
         await_tidiness(&self.saboteur.cluster).await;
         let mut violations = self.violations();
         for workload in &self.workloads {

@@ -43,11 +43,32 @@ pub enum Harm {
     /// PostgreSQL lives on, but its worker's connections end and no new ones reach it.
     DetachPostgres,
     KillEverything,
+    /// A worker and its PostgreSQL.
+    KillMachine,
+    PauseMachine,
+    /// A worker comes back with no data.
+    LoseDisk,
+    Switchover,
+    FillDisk,
+}
+
+/// What the cluster has that allows more harms.
+#[derive(Clone, Copy, Default)]
+pub struct Equipment {
+    /// In each group.
+    pub standbys: u32,
+    pub has_small_disks: bool,
 }
 
 const OF_ANY_DAEMON: [Harm; 4] = [Harm::Kill, Harm::Pause, Harm::Isolate, Harm::Split];
 const OF_WORKERS: [Harm; 4] = [Harm::KillPostgres, Harm::KillBackend, Harm::PausePostgres, Harm::DetachPostgres];
 
+const OF_PRIMARIES: [Harm; 4] = [Harm::KillMachine, Harm::PauseMachine, Harm::LoseDisk, Harm::Switchover];
+const OF_STANDBYS: [Harm; 5] = [Harm::KillMachine, Harm::Pause, Harm::Isolate, Harm::PausePostgres, Harm::LoseDisk];
+/// Ends the name of a victim that is whichever worker is a standby of that group at the time.
+pub const STANDBY: &str = "-standby";
+
+/// `worker-2` is whichever worker is that group's primary at the time.
 #[derive(Clone, Debug)]
 pub struct Blow {
     pub harm: Harm,
@@ -72,19 +93,33 @@ pub struct Fault {
 enum Kind {
     Plain(&'static str, Harm),
     At(&'static str),
+    OnStandby(Harm),
 }
 
 impl Fault {
     /// Every kind comes once before any comes again. With `long`, one fault in eight outlasts the daemons' timeouts.
-    pub fn series(count: usize, long: bool, random: &mut StdRng) -> Vec<Fault> {
+    pub fn series(count: usize, long: bool, equipment: Equipment, random: &mut StdRng) -> Vec<Fault> {
         let of_workers = OF_ANY_DAEMON.into_iter().chain(OF_WORKERS).chain([Harm::KillEverything]);
         let mut kinds = Vec::from(OF_ANY_DAEMON.map(|harm| Kind::Plain("coordinator", harm)));
         kinds.extend(of_workers.map(|harm| Kind::Plain("worker", harm)).chain(STEPS.map(Kind::At)));
+        if equipment.standbys > 0 {
+            kinds.extend(OF_PRIMARIES.repeat(2).into_iter().map(|harm| Kind::Plain("worker", harm)));
+            kinds.extend(OF_STANDBYS.map(Kind::OnStandby));
+        }
+        if equipment.has_small_disks {
+            kinds.extend([Kind::Plain("worker", Harm::FillDisk); 6]);
+            kinds.extend((equipment.standbys > 0).then_some(Kind::OnStandby(Harm::FillDisk)));
+        }
         let fault = |index: usize| {
             if index.is_multiple_of(kinds.len()) {
                 kinds.shuffle(random);
             }
-            Fault::of(kinds[index % kinds.len()], long, random)
+            let mut fault = Fault::of(kinds[index % kinds.len()], long, random);
+            // Two in three then outlast the failure timeout.
+            if equipment.standbys > 0 && !LONG_MILLISECONDS.contains(&(fault.duration.as_millis() as u64)) {
+                fault.duration *= 2;
+            }
+            fault
         };
         (0..count).map(fault).collect()
     }
@@ -99,6 +134,7 @@ impl Fault {
     fn of(kind: Kind, long: bool, random: &mut StdRng) -> Fault {
         let (trap, first) = match kind {
             Kind::Plain(role, harm) => (None, Blow { harm, victim: daemon(role, random) }),
+            Kind::OnStandby(harm) => (None, Blow { harm, victim: daemon("worker", random) + STANDBY }),
             Kind::At(step) => {
                 let trap = Trap::at(step, random);
                 let victim = if random.random_ratio(2, 3) { trap.daemon.clone() } else { any_daemon(random) };

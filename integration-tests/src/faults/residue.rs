@@ -17,6 +17,7 @@ const LEFTOVERS: &str = "
         WHERE relkind = 'r' AND relnamespace::regnamespace::text ~ '^howdah_shard_(\\d|retired)'
           AND oid NOT IN (SELECT shard FROM howdah.shards)
     UNION ALL SELECT 'replication slot ' || slot_name FROM pg_replication_slots
+        WHERE NOT (active AND starts_with(slot_name, 'howdah_standby_'))
     UNION ALL SELECT 'lock held for ' || query FROM pg_locks JOIN pg_stat_activity USING (pid)
         WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()";
 

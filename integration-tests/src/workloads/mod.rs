@@ -33,10 +33,10 @@ fn pairs(answer: &Answer) -> impl Iterator<Item = (u64, &str)> {
     answer.rows.iter().map(|row| (number(row[0].as_deref().unwrap_or("NULL")), row[1].as_deref().unwrap_or("NULL")))
 }
 
-/// A connection straight to each worker's PostgreSQL.
+/// A connection straight to each primary's PostgreSQL.
 async fn behind_each(cluster: &Cluster) -> Vec<Connection> {
     let mut connections = Vec::new();
-    for worker in cluster.worker_names() {
+    for worker in cluster.primaries().await {
         connections.push(cluster.connect_behind(&worker, "postgres").await.expect("cannot connect to PostgreSQL"));
     }
     connections

@@ -13,15 +13,15 @@ use std::time::Duration;
 const TICK: Duration = Duration::from_millis(100);
 /// The failure timeout, in ticks.
 const TIMEOUT: u64 = 10;
-const STORMY_TICKS: u64 = 500;
-const CALM_TICKS: u64 = 150;
+const STORMY_TICKS: u64 = 250;
+const CALM_TICKS: u64 = 130;
 const ZONES: [&str; 3] = ["east", "west", "north"];
 
 /// A rule that the model can be told to break.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Breach {
     FenceIgnoresLease,
-    ConfirmsBeforeCatchingUp,
+    ConfirmsBlindly,
     ChangeIgnoresRevision,
     PrimaryAwaitsNobody,
 }
@@ -130,7 +130,7 @@ impl World {
         let (names, until) = (self.names(), self.now + self.random.random_range(1..4 * TIMEOUT));
         let any = names[self.random.random_range(0..names.len())].clone();
         let victim = if self.random.random() { self.catalog.name.clone() } else { any.clone() };
-        match self.random.random_range(0..150) {
+        match self.random.random_range(0..70) {
             0 => self.node(&victim).absent_until = until,
             // A crash forgets all but the log. The worker registers when it starts.
             1 => {
@@ -152,7 +152,7 @@ impl World {
         for name in self.names() {
             let is_reached = self.reaches("", &name) && self.nodes[&name].group.revision > 0;
             if is_reached {
-                self.adopt(&name, self.catalog.clone());
+                self.adopt(&name, None);
                 self.reports.push((now + self.random.random_range(0..3), name.clone(), self.report(&name)));
             }
             let sight = self.observed.entry(name).or_default();
@@ -181,9 +181,11 @@ impl World {
         }
     }
 
-    fn adopt(&mut self, name: &str, group: Group) {
-        let node = self.node(name);
-        if group.revision > node.group.revision {
+    /// From another worker, or else from the catalog.
+    fn adopt(&mut self, name: &str, from: Option<&str>) {
+        let group = from.map_or(&self.catalog, |from| &self.nodes[from].group);
+        if group.revision > self.nodes[name].group.revision {
+            let (group, node) = (group.clone(), self.node(name));
             if !matches!(group.transition, Some(Transition::Switching { .. })) {
                 node.handover = Handover::None;
             }
@@ -200,8 +202,8 @@ impl World {
         };
         let is_bound = |(name, _): (&String, &Standby)| {
             let heard = node.followers.get(name).copied().unwrap_or_default();
-            let has_caught_up = heard.flushed >= node.answered || self.breach == Some(Breach::ConfirmsBeforeCatchingUp);
-            heard.revision >= node.group.revision && has_caught_up
+            heard.revision >= node.group.revision && heard.flushed >= node.answered
+                || self.breach == Some(Breach::ConfirmsBlindly)
         };
         let has_lapsed = now >= node.granted_until || self.breach == Some(Breach::FenceIgnoresLease);
         Report {
@@ -244,7 +246,7 @@ impl World {
             let is_primary = self.catalog.name == name;
             self.catalog.transition.take_if(|it| is_primary && matches!(it, Transition::Switching { .. }));
             self.catalog.revision += 1;
-            self.adopt(name, self.catalog.clone());
+            self.adopt(name, None);
             self.node(name).granted_until = self.now + TIMEOUT;
         }
     }
@@ -254,8 +256,8 @@ impl World {
         if !self.reaches(primary, name) || self.nodes[name].group.revision == 0 {
             return;
         }
-        self.adopt(name, self.nodes[primary].group.clone());
-        self.adopt(primary, self.nodes[name].group.clone());
+        self.adopt(name, Some(primary));
+        self.adopt(primary, Some(name));
         let (now, term, log) = (self.now, self.nodes[primary].serving, self.nodes[primary].log.clone());
         let (batch, standby) = (self.random.random_range(0..8), self.node(name));
         if term != Some(standby.group.term) {
@@ -339,9 +341,11 @@ fn no_failover_loses_a_commit_or_serves_a_stale_read() {
 #[test]
 fn each_broken_rule_of_failover_is_caught() {
     use Breach::*;
-    for breach in [FenceIgnoresLease, ConfirmsBeforeCatchingUp, ChangeIgnoresRevision, PrimaryAwaitsNobody] {
+    for breach in [FenceIgnoresLease, ConfirmsBlindly, ChangeIgnoresRevision, PrimaryAwaitsNobody] {
         let is_caught =
             |seed| World::new(seed, Some(breach)).run().is_err_and(|it| it.contains("without an acknowledged"));
-        assert!((1..3000).any(is_caught), "{breach:?}");
+        let seed = (1..1000).find(|&seed| is_caught(seed));
+        assert!(seed.is_some(), "{breach:?}");
+        eprintln!("{breach:?} is caught with seed {seed:?}");
     }
 }

@@ -129,7 +129,8 @@ impl Following<'_> {
             let attached = tokio::time::timeout(ROUND, self.attach(false)).await;
             let is_following = attached.ok().and_then(Result::ok).map(|attached| attached.is_following);
             *has_followed |= is_following == Some(true);
-            fruitless = if self.entrance.was_used() && is_following == Some(false) { fruitless + 1 } else { 0 };
+            let is_stuck = self.entrance.was_used() && is_following == Some(false);
+            fruitless = if is_stuck && member.is_dispensable_in(&member.group()) { fruitless + 1 } else { 0 };
         }
     }
 

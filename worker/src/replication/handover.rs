@@ -42,6 +42,7 @@ pub(super) async fn when_asked(worker: &Worker, supervisor: &Supervisor) -> anyh
     }
     member.note_handover(Handover::UnderWay);
     return_leases(worker, true).await;
+    timeout(RETURN_PATIENCE, worker.monitor.dismiss_other_readers()).await.ok();
     supervisor.halt().await?;
     member.note_handover(Handover::Done);
     tracing::info!("handed the group over");
@@ -65,7 +66,8 @@ async fn drain(worker: &Worker) -> bool {
             let mut quiet_looks = 0;
             while quiet_looks < 2 {
                 sleep(POLL).await;
-                quiet_looks = if worker.streams.are_at_rest() { quiet_looks + 1 } else { 0 };
+                let is_quiet = worker.streams.are_at_rest() && !worker.pool.has_unread_settings();
+                quiet_looks = if is_quiet { quiet_looks + 1 } else { 0 };
             }
         };
         if timeout(hold, quiet).await.is_ok() {

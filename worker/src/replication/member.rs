@@ -147,10 +147,14 @@ impl Member {
         self.promises.lock().lacks_data
     }
 
+    pub fn is_dispensable_in(&self, group: &Group) -> bool {
+        !group.standbys.get(&self.name).is_none_or(Standby::is_awaited)
+    }
+
     /// Returns once the data may be replaced. A standby becomes synchronous only after it has granted a lease as an
     /// awaited one, so from here on it cannot.
     pub async fn give_up_data(&self) {
-        let is_dispensable = |group: &Group| !group.standbys.get(&self.name).is_none_or(Standby::is_awaited);
+        let is_dispensable = |group: &Group| self.is_dispensable_in(group);
         loop {
             self.await_group(is_dispensable).await;
             let mut promises = self.promises.lock();

@@ -170,6 +170,12 @@ impl Monitor {
         self.connect().await?.batch_execute("CHECKPOINT").await
     }
 
+    /// A shutdown waits until every reader of the log has all of it. Only the awaited standbys are known to be quick.
+    pub async fn dismiss_other_readers(&self) -> Result<(), Error> {
+        let dismiss = "SELECT pg_terminate_backend(pid) FROM pg_stat_replication WHERE sync_priority = 0";
+        self.connect().await?.batch_execute(dismiss).await
+    }
+
     pub async fn make_slot(&self, label: &str) -> Result<(), Error> {
         self.connect().await?.query_typed(MAKE_SLOT, &[(&label, Type::TEXT)]).await.map(drop)
     }

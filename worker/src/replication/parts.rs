@@ -8,6 +8,7 @@ use crate::cluster::Cluster;
 use crate::postgres::platform;
 use crate::postgres::supervisor::Supervisor;
 use anyhow::{Context, ensure};
+use howdah_common::files;
 use howdah_common::ids::GroupId;
 use howdah_common::tls::NodeIdentity;
 use howdah_proto::cluster::Registration;
@@ -18,6 +19,8 @@ use tokio::net::TcpListener;
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 
+/// Marks data that this worker has made and no group has accepted, so that a copy may replace it.
+const DISPOSABLE: &str = "disposable";
 const POLL: Duration = Duration::from_millis(10);
 /// A reader may hold up the replay of the log, and so the promotion.
 const PROMOTE: &str = "SELECT pg_promote(false), (SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity \
@@ -37,7 +40,10 @@ pub struct Site {
 pub async fn run(config: Config, identity: NodeIdentity, supervisor: Arc<Supervisor>) -> anyhow::Result<()> {
     let cluster = Cluster::new(identity.clone(), &config.coordinators)?;
     let monitor = Monitor::new(&supervisor, GroupId(config.group));
-    let had_data = supervisor.has_data();
+    let (had_data, disposable) = (supervisor.has_data(), config.dir.join(DISPOSABLE));
+    if !had_data {
+        files::write_private(&disposable, "")?;
+    }
     // A standby may need its primary to start at all. A former primary must have replayed its log to be rewound.
     let platform = if supervisor.is_standby() || (config.replication.standby && !had_data) {
         HashMap::from([(platform::MAJOR_VERSION.into(), supervisor.version().to_string())])
@@ -49,11 +55,14 @@ pub async fn run(config: Config, identity: NodeIdentity, supervisor: Arc<Supervi
     let mut registration = cluster.register(&config, platform, supervisor.system_id()).await?;
     let member = Member::new(&config.name, &config.dir, parse_group(&registration.group)?, supervisor.system_id())?;
     ensure!(
-        !had_data || !member.lacks_data(),
+        disposable.exists() || !member.lacks_data(),
         "{} holds data that is no copy of group {}'s; remove it, and the worker will copy the group's",
         config.dir.display(),
         config.group
     );
+    if !member.lacks_data() {
+        files::remove_if_present(&disposable)?;
+    }
     let site = Site { config: Arc::new(config), identity, supervisor, member: Arc::new(member) };
     let (member, mut has_fresh_era) = (&site.member, true);
     let entrance = tunnel::Entrance::default();
@@ -66,6 +75,7 @@ pub async fn run(config: Config, identity: NodeIdentity, supervisor: Arc<Supervi
         let other_part = member.await_group(|now| member.part_in(now) != part);
         match part {
             Part::Primary => {
+                ensure!(site.supervisor.has_data(), "group {} has no other worker to copy", site.group_id());
                 site.promote(&monitor).await?;
                 if !has_fresh_era {
                     let platform = platform::read(&*monitor.connect().await?).await?;
@@ -124,7 +134,7 @@ impl Site {
     }
 
     async fn start_postgres(&self) -> anyhow::Result<()> {
-        if !self.supervisor.is_running() {
+        if !self.supervisor.is_running() && self.supervisor.has_data() {
             self.supervisor.run(Vec::new()).await?;
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Watches the groups that have standbys, and records in Raft what [`crate::protocol::failover`] decides.
 
+mod logins;
 mod orders;
 mod status;
 

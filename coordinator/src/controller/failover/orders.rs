@@ -34,10 +34,11 @@ impl Coordinator {
             check_not_switching(id, &group)?;
             let successor = self.choose_successor(id, &group, worker).await?;
             let primary = self.ask_member(id, &group, &group.name, &group.address).await;
-            let change = if !group.is_deposed() && primary.is_some_and(|report| report.is_healthy) {
+            let is_safe = group.standbys[&successor].is_synchronous();
+            let change = if is_safe && group.is_deposed() {
+                break (id, group, successor);
+            } else if is_safe || (!group.is_deposed() && primary.is_some_and(|report| report.is_healthy)) {
                 GroupChange::BeginSwitch { successor: successor.clone() }
-            } else if group.standbys[&successor].is_synchronous() {
-                GroupChange::Depose { successor: None }
             } else if accepts_data_loss {
                 GroupChange::Depose { successor: Some(successor.clone()) }
             } else {

@@ -20,6 +20,8 @@ use tonic::server::NamedService;
 
 /// So that a flood of logins leaves CPU for the sessions that are open.
 const CONCURRENT_PASSWORD_CHECKS: usize = 4;
+/// They must work while the home group has no primary.
+const EMERGENCY_CALLS: [&str; 2] = ["/howdah.admin.Admin/Status", "/howdah.failover.Failover/Switchover"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -55,7 +57,7 @@ impl Gate {
         Guarded { service, gate: self.clone(), access }
     }
 
-    async fn admit(&self, origin: &Origin, given: MetadataMap, access: Access) -> SqlResult<Login> {
+    async fn admit(&self, origin: &Origin, given: MetadataMap, access: Access, call: &str) -> SqlResult<Login> {
         origin.peer.require_encryption()?;
         let role = text(&given, metadata::ROLE)?;
         if role.is_empty() {
@@ -68,7 +70,12 @@ impl Gate {
             ("options".into(), text(&given, metadata::OPTIONS)?),
             ("client_encoding".into(), "UTF8".into()),
         ])?;
-        let credentials = Credentials::look_up(&self.coordinator, &login.role).await?;
+        let credentials = match EMERGENCY_CALLS.contains(&call) {
+            true => {
+                Credentials::of(&self.coordinator, &login.role, self.coordinator.role_in_emergency(&login.role).await?)
+            }
+            false => Credentials::look_up(&self.coordinator, &login.role).await?,
+        };
         let is_allowed = access == Access::AnyRole || credentials.is_superuser;
         if !self.check_password(credentials, text(&given, metadata::PASSWORD)?).await {
             return Err(wrong_password(&login.role));
@@ -122,11 +129,11 @@ where
             let Some(origin) = request.extensions_mut().remove::<Origin>() else {
                 return Ok(Status::internal("the call came by no known connection").into_http());
             };
-            let client = origin.peer.address;
-            match gate.admit(&origin, MetadataMap::from_headers(request.headers().clone()), access).await {
+            let (client, call) = (origin.peer.address, request.uri().path().to_owned());
+            match gate.admit(&origin, MetadataMap::from_headers(request.headers().clone()), access, &call).await {
                 Ok(login) => {
                     if access == Access::Superuser {
-                        tracing::info!(%client, role = login.role, call = request.uri().path(), "admitted an admin call");
+                        tracing::info!(%client, role = login.role, call, "admitted an admin call");
                     }
                     request.extensions_mut().insert(login);
                     std::future::poll_fn(|context| service.poll_ready(context)).await?;

@@ -2,12 +2,17 @@
 
 use super::eviction::Fate;
 use super::{Pool, Tenant};
-use howdah_proto::tasks::{Legacy, Transaction};
+use howdah_proto::tasks::{Legacy, Residue, Transaction};
 use std::sync::Arc;
 
 impl Pool {
     pub fn has_served(&self, transaction: Option<Transaction>) -> bool {
         transaction.is_some() && self.owners.lock().values().any(|owner| owner.transaction == transaction)
+    }
+
+    /// Whether a session has yet to read back what its last task has set.
+    pub fn has_unread_settings(&self) -> bool {
+        self.waiting.lock().parked.values().any(|pooled| pooled.0.pinned && pooled.0.residue == Residue::Settings)
     }
 
     /// Takes every parked connection that its session can do without.

@@ -4,10 +4,14 @@ CREATE FUNCTION howdah.citus_shard_id(relation oid, shard bigint) RETURNS bigint
 RETURN (relation::bigint << 31) + shard;
 
 CREATE VIEW pg_catalog.pg_dist_node AS
-SELECT id AS nodeid, id AS groupid, host AS nodename, port AS nodeport, text 'default' AS noderack, true AS hasmetadata,
+SELECT id AS nodeid, id AS groupid, host AS nodename, port AS nodeport,
+       coalesce(howdah.provided('layout') -> 'zones' ->> id::text, 'default') AS noderack, true AS hasmetadata,
        true AS isactive, text 'primary' AS noderole, name 'default' AS nodecluster, true AS metadatasynced,
        true AS shouldhaveshards
-FROM howdah.nodes();
+FROM howdah.nodes()
+UNION ALL
+SELECT id, "group", host, port, coalesce(zone, 'default'), true, true, 'secondary', 'default', true, false
+FROM jsonb_to_recordset(howdah.provided('layout') -> 'standbys') AS (id int, "group" int, host text, port int, zone text);
 
 -- `partkey` is the text of a node of PostgreSQL's, out of which some libraries cut the column's number.
 CREATE VIEW pg_catalog.pg_dist_partition AS
@@ -46,7 +50,7 @@ JOIN howdah.nodes() n ON t.key IS NULL OR n.id = s."group";
 
 CREATE VIEW pg_catalog.pg_dist_shard_placement AS
 SELECT shardid, shardstate, shardlength, nodename, nodeport, placementid
-FROM pg_catalog.pg_dist_placement JOIN pg_catalog.pg_dist_node USING (groupid);
+FROM pg_catalog.pg_dist_placement JOIN pg_catalog.pg_dist_node USING (groupid) WHERE noderole = 'primary';
 
 CREATE VIEW pg_catalog.citus_shards AS
 SELECT t.relation::regclass AS table_name,
