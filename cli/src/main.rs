@@ -4,6 +4,7 @@ mod backup;
 mod check;
 mod cluster;
 mod distribution;
+mod scaling;
 mod standbys;
 mod status;
 mod up;
@@ -30,6 +31,16 @@ enum Command {
     Switchover(standbys::Switchover),
     /// Take a standby out of its group
     RemoveStandby(standbys::Removal),
+    /// Add, drain and remove workers and coordinators
+    #[command(subcommand)]
+    Nodes(scaling::nodes::Command),
+    /// Move shards until the workers' shares are even. Shows its plan first
+    Rebalance(scaling::rebalance::Arguments),
+    /// List, move, copy and split shards
+    #[command(subcommand)]
+    Shards(scaling::shards::Command),
+    /// List, watch and stop the jobs that move shards
+    Jobs(scaling::jobs::Arguments),
     /// Verify a database's shards, reference copies and global indexes. Exits with 3 if any is damaged
     Check(check::Arguments),
     /// Back up a running cluster, and manage its backups and restore points
@@ -53,6 +64,10 @@ fn main() -> ExitCode {
         Command::Status(arguments) => block_on(status::run(arguments)),
         Command::Switchover(arguments) => block_on(standbys::switch_over(arguments)),
         Command::RemoveStandby(arguments) => block_on(standbys::remove(arguments)),
+        Command::Nodes(command) => block_on(scaling::nodes::run(command)),
+        Command::Rebalance(arguments) => block_on(scaling::rebalance::run(arguments)),
+        Command::Shards(command) => block_on(scaling::shards::run(command)),
+        Command::Jobs(arguments) => block_on(scaling::jobs::run(arguments)),
         Command::Check(arguments) => block_on(check::run(arguments)),
         Command::Backup(arguments) => block_on(backup::run(arguments)),
         Command::Restore(arguments) => block_on(backup::restore::run(arguments)),

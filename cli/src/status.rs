@@ -61,6 +61,8 @@ fn as_json(status: &ClusterStatus) -> serde_json::Value {
             "is_reachable": worker.is_reachable,
             "postgres_version": worker.postgres_version,
             "shard_count": worker.shard_count,
+            "standing": worker.standing,
+            "obstacle": worker.obstacle,
             "zone": replication.zone,
             "transition": replication.transition,
             "stops_writes": replication.stops_writes,
@@ -92,6 +94,7 @@ fn as_tables(status: &ClusterStatus) -> String {
                 Some(Replication { transition: Some(transition), .. }) => transition,
                 _ if !worker.is_reachable => "unreachable",
                 Some(Replication { stops_writes: true, .. }) => "read-only",
+                _ if worker.standing != "active" => &worker.standing,
                 _ => "up",
             }
             .into(),
@@ -100,11 +103,16 @@ fn as_tables(status: &ClusterStatus) -> String {
             worker.postgres_version.clone().unwrap_or_default(),
         ]
     });
+    let obstacles = status
+        .workers
+        .iter()
+        .filter_map(|it| Some(format!(" {} cannot join yet: {}\n\n", it.name, it.obstacle.as_ref()?)));
     format!(
-        "{}\n\n{}\n\n{} Schema version {}",
+        "{}\n\n{}\n\n{}{} Schema version {}",
         table(["COORDINATOR", "ADDRESS", "STATE", "APPLIED"], coordinators),
         table(["WORKER", "ADDRESS", "STATE", "GROUP", "SHARDS", "POSTGRESQL"], workers),
         standby_table(status).map(|table| table + "\n\n").unwrap_or_default(),
+        obstacles.collect::<String>(),
         status.schema_version
     )
 }

@@ -61,12 +61,32 @@ impl Admin {
 
     /// Spreads a table's rows over the workers by the hash of `column`.
     pub async fn distribute_table(&self, table: &str, column: &str, sharding: Sharding<'_>) -> Result<Table> {
+        self.distribute(table, column, sharding, false).await
+    }
+
+    /// The same, while the table is being read and written.
+    pub async fn distribute_table_concurrently(
+        &self,
+        table: &str,
+        column: &str,
+        sharding: Sharding<'_>,
+    ) -> Result<Table> {
+        self.distribute(table, column, sharding, true).await
+    }
+
+    async fn distribute(&self, table: &str, column: &str, sharding: Sharding<'_>, concurrently: bool) -> Result<Table> {
         let (shard_count, colocate_with) = match sharding {
             Sharding::Default => (None, None),
             Sharding::Count(count) => (Some(count), None),
             Sharding::ColocatedWith(other) => (None, Some(other.into())),
         };
-        let request = DistributeTableRequest { table: table.into(), column: column.into(), colocate_with, shard_count };
+        let request = DistributeTableRequest {
+            table: table.into(),
+            column: column.into(),
+            colocate_with,
+            shard_count,
+            concurrently,
+        };
         Ok(self.0.clone().distribute_table(request).await?.into_inner())
     }
 

@@ -19,6 +19,7 @@ mod config;
 mod error;
 mod failover;
 mod row;
+pub mod scaling;
 mod session;
 mod tls;
 mod transaction;

@@ -15,8 +15,8 @@ pub struct Roster {
     pub standings: BTreeMap<GroupId, Standing>,
     /// Where each coordinator last said that other daemons reach it.
     pub coordinators: BTreeMap<CoordinatorId, String>,
-    /// Their ids are not used again.
-    pub former_coordinators: BTreeSet<CoordinatorId>,
+    /// Their ids are not used again. Raft needs their addresses until it has let them go.
+    pub former_coordinators: BTreeMap<CoordinatorId, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,6 +71,10 @@ impl Standing {
         }
     }
 
+    pub fn obstacle(&self) -> Option<&str> {
+        if let Standing::Joining(join) = self { join.obstacle.as_deref() } else { None }
+    }
+
     /// Whether the group takes part in statements, cuts and commits.
     pub fn is_serving(&self) -> bool {
         matches!(self, Standing::Active | Standing::Draining)
@@ -112,6 +116,16 @@ impl Catalog {
             Change::Roster(change) => Some(*change),
             _ => None,
         })
+    }
+
+    /// Finds a group by its worker's name or address, or by its number.
+    pub fn group_named(&self, name: &str) -> Option<GroupId> {
+        let named = self.groups.iter().find(|(_, group)| group.name == name || group.address == name);
+        named.map(|(id, _)| *id).or_else(|| name.parse().ok().map(GroupId).filter(|id| self.groups.contains_key(id)))
+    }
+
+    pub fn name_of(&self, group: GroupId) -> String {
+        self.groups.get(&group).map_or_else(|| format!("group {group}"), |group| group.name.clone())
     }
 
     /// How many shards of tables each group holds, in all databases.

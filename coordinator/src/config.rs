@@ -22,9 +22,12 @@ pub struct Config {
     /// The address for other daemons
     #[arg(long)]
     pub listen: SocketAddr,
-    /// Each coordinator, this one too, with its --listen address
+    /// This coordinator and others, each with its --listen address. At the first start, all that make the cluster
     #[arg(long = "peer", value_name = "ID=HOST:PORT", required = true, value_parser = parse_peer)]
     pub peers: Vec<(CoordinatorId, String)>,
+    /// With an empty directory, wait to be added to a running cluster instead of making a new one
+    #[arg(long)]
+    pub join: bool,
     /// How many threads serve clients
     #[arg(long, default_value_t = howdah_common::daemon::default_threads())]
     pub threads: NonZeroUsize,

@@ -45,7 +45,6 @@ pub struct Coordinator {
     pub pauses: Pauses,
     /// The versions of seals that were found broken, which the catalog may still have.
     pub broken_seals: Mutex<LruCache<i64, ()>>,
-    peers: BTreeMap<CoordinatorId, SessionsClient<Channel>>,
     last_started: AtomicU64,
 }
 
@@ -65,18 +64,9 @@ pub fn now() -> u64 {
 impl Coordinator {
     pub fn new(config: &Config, identity: NodeIdentity, catalog: CatalogNode) -> anyhow::Result<Self> {
         let id = CoordinatorId(config.id);
-        let others = config.peers.iter().filter(|(peer, _)| *peer != id);
-        let peers = others.map(|(peer, address)| {
-            Ok((
-                *peer,
-                SessionsClient::new(identity.endpoint(address)?.timeout(PROMPT_ANSWER).connect_lazy())
-                    .max_decoding_message_size(usize::MAX),
-            ))
-        });
         let registry = Arc::new(Registry::new(id));
         Ok(Coordinator {
             id,
-            peers: peers.collect::<anyhow::Result<_>>()?,
             links: Links::new(identity.clone(), registry.clone(), catalog.watch()),
             identity,
             catalog,
@@ -106,12 +96,24 @@ impl Coordinator {
         self.links.with_primary(group, ask).await.map(Response::into_inner)
     }
 
-    /// Makes a call to every worker. One that does not answer promptly has no reply.
+    /// Makes a call to the worker of every group that serves. One that does not answer promptly has no reply.
     pub async fn ask_workers<T, F>(&self, call: impl Fn(WorkerClient<Channel>) -> F) -> Vec<(GroupId, Option<T>)>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let (groups, call): (Vec<_>, _) = (self.catalog.current().groups.keys().copied().collect(), &call);
+        let groups = self.catalog.current().serving_groups().collect();
+        self.ask_each(groups, call).await
+    }
+
+    pub async fn ask_each<T, F>(
+        &self,
+        groups: Vec<GroupId>,
+        call: impl Fn(WorkerClient<Channel>) -> F,
+    ) -> Vec<(GroupId, Option<T>)>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let call = &call;
         let ask = |group| async move {
             (group, tokio::time::timeout(PROMPT_ANSWER, self.ask_worker(group, call)).await.ok().and_then(Result::ok))
         };
@@ -134,8 +136,9 @@ impl Coordinator {
     }
 
     pub async fn worker_statuses(&self) -> Vec<WorkerStatus> {
-        let replies = self.ask_workers(|mut worker| async move { worker.inspect(Empty {}).await }).await;
         let groups = self.catalog.current().groups.clone();
+        let inspect = |mut worker: WorkerClient<Channel>| async move { worker.inspect(Empty {}).await };
+        let replies = self.ask_each(groups.keys().copied().collect(), inspect).await;
         let statuses = groups.into_values().zip(replies).map(|(known, (group, health))| WorkerStatus {
             group,
             name: known.name,
@@ -145,16 +148,26 @@ impl Coordinator {
         statuses.collect()
     }
 
+    fn peers(&self) -> BTreeMap<CoordinatorId, SessionsClient<Channel>> {
+        let client = |channel| SessionsClient::new(channel).max_decoding_message_size(usize::MAX);
+        self.catalog.peers(PROMPT_ANSWER).into_iter().map(|(id, channel)| (id, client(channel))).collect()
+    }
+
+    pub async fn database_names(&self) -> SqlResult<BTreeMap<DatabaseId, String>> {
+        let list = self.ask_worker(GroupId::HOME, |mut home| async move { home.list_databases(Empty {}).await });
+        Ok(list.await?.databases.into_iter().map(|database| (DatabaseId(database.id), database.name)).collect())
+    }
+
     pub async fn cancel(&self, process_id: i32, secret: i32) {
         let session = process_id.cast_unsigned();
-        match self.peers.get(&registry::coordinator_of(session)) {
+        match self.peers().get(&registry::coordinator_of(session)) {
             Some(peer) => drop(peer.clone().cancel(CancelRequest { session, secret }).await),
             None => self.registry.cancel(session, secret),
         }
     }
 
     pub async fn signal(&self, request: howdah_proto::sessions::SignalRequest) {
-        match self.peers.get(&registry::coordinator_of(request.session)) {
+        match self.peers().get(&registry::coordinator_of(request.session)) {
             Some(peer) => drop(peer.clone().signal(request).await),
             None => self.registry.signal(request).await,
         }
@@ -163,7 +176,7 @@ impl Coordinator {
     /// Those of every coordinator that answers.
     pub async fn all_sessions(&self) -> Vec<Session> {
         let ask = |mut peer: SessionsClient<Channel>| async move { peer.list(ListRequest {}).await };
-        let replies = join_all(self.peers.values().cloned().map(ask)).await.into_iter().flatten();
+        let replies = join_all(self.peers().values().cloned().map(ask)).await.into_iter().flatten();
         replies.flat_map(|reply| reply.into_inner().sessions).chain(self.registry.describe()).collect()
     }
 

@@ -27,11 +27,14 @@ use howdah_common::ids::CoordinatorId;
 use howdah_common::tls::NodeIdentity;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle};
 use tonic::transport::server::TcpIncoming;
 
-/// Runs a coordinator until SIGTERM or SIGINT.
+const FAREWELL_SECONDS: u32 = 30;
+
+/// Runs a coordinator until SIGTERM or SIGINT, or until it is removed.
 pub fn run(config: Config) -> anyhow::Result<()> {
     // Raft has a thread of its own, so busy sessions cannot cost the leader its heartbeats.
     let raft = Builder::new_multi_thread().worker_threads(1).thread_name("raft").enable_all().build()?;
@@ -47,6 +50,7 @@ async fn serve(config: &Config, raft: &Handle) -> anyhow::Result<()> {
     let catalog = CatalogConfig {
         id: CoordinatorId(config.id),
         peers: config.peers.iter().cloned().collect(),
+        joins: config.join,
         directory: config.dir.clone(),
         identity: identity.clone(),
     };
@@ -58,15 +62,32 @@ async fn serve(config: &Config, raft: &Handle) -> anyhow::Result<()> {
     tokio::spawn(controller::drive_transfers(coordinator.clone()));
     tokio::spawn(transaction::watch_waits(coordinator.clone()));
     tokio::spawn(schema_view::settle_abandoned_changes(coordinator.clone()));
+    tokio::spawn(controller::nodes::run(coordinator.clone()));
     tokio::spawn(statistics::keep_fresh(coordinator.clone()));
     tracing::info!(id = config.id, clients = %config.sql_listen, daemons = %config.listen, "listening");
     let outcome = tokio::select! {
-        outcome = frontend::serve(coordinator, clients) => outcome,
+        outcome = serve_while_member(coordinator, clients) => outcome,
         outcome = daemons => outcome?,
         () = stop => Ok(()),
     };
     catalog.shutdown().await;
     outcome
+}
+
+/// A coordinator that has been removed takes no new clients, and gives the transactions under way time to end.
+async fn serve_while_member(coordinator: Arc<Coordinator>, clients: TcpListener) -> anyhow::Result<()> {
+    tokio::select! {
+        outcome = frontend::serve(coordinator.clone(), clients) => return outcome,
+        () = coordinator.catalog.keep_membership() => tracing::info!("this coordinator has been removed"),
+    }
+    let is_busy = |session: &Arc<registry::Handle>| session.activity.lock().state != registry::State::Idle;
+    for _ in 0..FAREWELL_SECONDS {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if !coordinator.registry.sessions().iter().any(is_busy) {
+            break;
+        }
+    }
+    Ok(())
 }
 
 async fn serve_daemons(coordinator: Arc<Coordinator>, address: SocketAddr) -> anyhow::Result<()> {

@@ -1,5 +1,7 @@
 //! A cluster run by the real `howdah up`, and faults to inflict on it.
 
+mod growth;
+
 use crate::{Connection, PATIENCE, eventually, howdah, howdah_binary};
 use howdah_common::files;
 use howdah_common::process::{self, Pid, Signal};

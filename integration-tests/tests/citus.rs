@@ -56,24 +56,7 @@ const ANSWERS: &[(&str, &[&str])] = &[
     ("DROP EXTENSION citus; SELECT count(*) FROM pg_extension WHERE extname = 'citus'", &["0"]),
 ];
 
-const MOVEMENT: &[&str] = &[
-    "citus_add_node('db', 5432)",
-    "master_add_node('db', 5432)",
-    "citus_remove_node('db', 5432)",
-    "citus_drain_node('db', 5432, shard_transfer_mode := 'auto')",
-    "citus_rebalance_start()",
-    "citus_rebalance_status()",
-    "citus_rebalance_wait()",
-    "citus_rebalance_stop()",
-    "rebalance_table_shards('orders')",
-    "get_rebalance_table_shards_plan()",
-];
-
 async fn check_refusals(session: &mut Connection) {
-    for call in MOVEMENT {
-        let error = session.error(&format!("SELECT * FROM {call}")).await;
-        assert!(error.code == "0A000" && error.hint.is_some(), "{call}: {error}");
-    }
     for sql in ["SELECT citus_table_size('settings')", "SELECT get_shard_id_for_distribution_column('settings', 1)"] {
         assert_eq!(session.error(sql).await.message, "table \"settings\" is not distributed");
     }

@@ -28,6 +28,7 @@ mod one_server;
 mod plans;
 mod refusals;
 mod retention;
+mod scaling;
 mod schema;
 mod sdk;
 mod sessions;

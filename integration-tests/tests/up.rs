@@ -146,7 +146,7 @@ async fn each_refusal_names_its_cause() {
         refusal(directory, &[&format!("--port={}", busy_address.port())]).await.contains(&busy_address.to_string())
     );
     for (option, cause) in [
-        ("--workers=3", "--workers 2"),
+        ("--workers=1", "--workers 2"),
         ("--workers=0", "--workers"),
         ("--coordinators=2", "1, 3, 5"),
         ("--pg-setting=fsync", "name=value"),

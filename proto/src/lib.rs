@@ -99,6 +99,11 @@ pub mod query {
     pub const MESSAGE_LIMIT: usize = 1 << 30;
 }
 
+/// Growing, shrinking and rebalancing, for clients.
+pub mod scaling {
+    tonic::include_proto!("howdah.scaling");
+}
+
 /// Administration, for clients.
 pub mod admin {
     tonic::include_proto!("howdah.admin");

@@ -20,15 +20,24 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Cluster {
     identity: NodeIdentity,
-    coordinators: Vec<ClusterClient<Channel>>,
+    flagged: Vec<String>,
+    directory: std::path::PathBuf,
     /// By address.
     workers: Mutex<HashMap<String, Channel>>,
 }
 
 impl Cluster {
-    pub fn new(identity: NodeIdentity, coordinators: &[String]) -> anyhow::Result<Self> {
-        let coordinators = coordinators.iter().map(|address| Ok(ClusterClient::new(channel(&identity, address)?)));
-        Ok(Cluster { coordinators: coordinators.collect::<anyhow::Result<_>>()?, identity, workers: Mutex::default() })
+    pub fn new(identity: NodeIdentity, config: &Config) -> anyhow::Result<Self> {
+        config.coordinators.iter().try_for_each(|address| identity.endpoint(address).map(drop))?;
+        let (flagged, directory) = (config.coordinators.clone(), config.dir.clone());
+        Ok(Cluster { identity, flagged, directory, workers: Mutex::default() })
+    }
+
+    /// Those in the flags, and those that the roster had when it was last read.
+    fn coordinators(&self) -> Vec<ClusterClient<Channel>> {
+        let learned = crate::roster::known_coordinators(&self.directory);
+        let addresses = self.flagged.iter().chain(learned.iter().filter(|address| !self.flagged.contains(address)));
+        addresses.filter_map(|address| self.channel_to(address).ok()).map(ClusterClient::new).collect()
     }
 
     /// Waits for as long as the coordinators have no quorum.
@@ -53,7 +62,7 @@ impl Cluster {
             stops_writes: failure.without_standby.map(|policy| policy == WithoutStandby::StopWrites),
             failure_timeout_milliseconds: failure.failure_timeout,
         };
-        for (attempt, coordinator) in self.coordinators.iter().cycle().enumerate() {
+        for (attempt, coordinator) in self.coordinators().iter().cycle().enumerate() {
             match coordinator.clone().register(request.clone()).await {
                 Ok(registration) => return Ok(registration.into_inner()),
                 Err(status) if status.code() == Code::FailedPrecondition => bail!("{}", status.message()),
@@ -79,7 +88,7 @@ impl Cluster {
     }
 
     pub async fn groups(&self, schema_version: u64) -> anyhow::Result<GroupAddresses> {
-        let (calls, request) = (self.coordinators.iter().cloned(), GroupsRequest { schema_version });
+        let (calls, request) = (self.coordinators().into_iter(), GroupsRequest { schema_version });
         let calls = calls.map(|mut coordinator| Box::pin(async move { coordinator.groups(request).await }));
         Ok(futures::future::select_ok(calls).await.context("no coordinator answers")?.0.into_inner())
     }

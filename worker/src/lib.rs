@@ -5,8 +5,10 @@ mod cluster;
 pub mod commit;
 mod config;
 mod exchange;
+mod joining;
 pub mod postgres;
 mod replication;
+pub mod roster;
 pub mod schema;
 mod sealing;
 mod service;
@@ -69,8 +71,9 @@ pub fn run(config: Config) -> anyhow::Result<()> {
         let stop = howdah_common::daemon::stop_signal()?;
         let identity = NodeIdentity::load(&config.tls_dir)?;
         let supervisor = Arc::new(Supervisor::open(&config.dir, &config.postgres).await?);
+        let services = replication::run(config.clone(), identity.clone(), supervisor.clone());
         let outcome = tokio::select! {
-            outcome = replication::run(config, identity, supervisor.clone()) => outcome,
+            outcome = Box::pin(roster::while_member(&config, identity, services)) => outcome,
             () = stop => Ok(()),
         };
         outcome.and(supervisor.halt().await)
@@ -80,7 +83,7 @@ pub fn run(config: Config) -> anyhow::Result<()> {
 /// Runs the services of a primary until its term ends, or those of a standby. Their tasks end with them.
 async fn serve(site: Site, registration: Registration, mandate: Mandate) -> anyhow::Result<()> {
     let Site { config, identity, supervisor, member } = &site;
-    let cluster = Cluster::new(identity.clone(), &config.coordinators)?;
+    let cluster = Cluster::new(identity.clone(), config)?;
     let (directory, port) = (supervisor.socket_directory(), supervisor.port());
     let admin = Admin::new(directory, port, GroupId(config.group));
     let admin = Arc::new(admin.with_cluster_key(registration.cluster_key));
@@ -120,6 +123,7 @@ async fn serve(site: Site, registration: Registration, mandate: Mandate) -> anyh
     tokio::spawn(sealing::run(worker.clone()));
     let keeper = Keeper::new(worker.clone());
     let routes = routes.add_service(replication::service(&site, Some(keeper.clone())));
+    let routes = routes.add_service(joining::service(worker.clone(), supervisor));
     let routes = routes.add_service(backup::service(worker.clone(), config));
     let routes = routes.add_service(sync::service(worker.clone()));
     tokio::select! {

@@ -20,7 +20,7 @@ pub fn new(worker: Arc<Worker>) -> WorkerServer<Service> {
     WorkerServer::new(Service(worker)).max_decoding_message_size(usize::MAX)
 }
 
-fn unavailable(error: impl Into<anyhow::Error>) -> Status {
+pub fn unavailable(error: impl Into<anyhow::Error>) -> Status {
     Status::unavailable(format!("{:#}", error.into()))
 }
 

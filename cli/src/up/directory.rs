@@ -1,9 +1,11 @@
 //! The files of a local cluster.
 
+use super::layout::workers;
 use anyhow::{Context, bail, ensure};
 use howdah_common::files;
 use howdah_common::group::MOST_STANDBYS;
 use howdah_common::tls::Authority;
+use howdah_worker::roster;
 use rand::distr::{Alphanumeric, SampleString};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
@@ -15,6 +17,7 @@ const PASSWORD_LENGTH: usize = 24;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Size {
+    /// The highest group's number. Some groups may have been removed.
     pub workers: u32,
     pub coordinators: u32,
     /// In each group.
@@ -60,7 +63,7 @@ impl ClusterDirectory {
         Ok(directory)
     }
 
-    /// An existing cluster keeps its size, but may get more standbys.
+    /// An existing cluster keeps its size, but may get more workers and standbys.
     pub fn size(&self, workers: Option<u32>, coordinators: Option<u32>, standbys: Option<u32>) -> anyhow::Result<Size> {
         let choose = |flag, asked: Option<u32>, count: fn(Size) -> u32| match (asked, self.stored.map(count)) {
             (Some(asked), Some(stored)) if asked != stored => bail!(
@@ -70,7 +73,10 @@ impl ClusterDirectory {
             (asked, stored) => Ok(asked.or(stored).unwrap_or(count(DEFAULT_SIZE))),
         };
         Ok(Size {
-            workers: choose("workers", workers, |size| size.workers)?,
+            workers: match self.stored.zip(workers) {
+                Some((stored, asked)) => self.grown(stored, asked)?,
+                None => choose("workers", workers, |size| size.workers)?,
+            },
             coordinators: choose("coordinators", coordinators, |size| size.coordinators)?,
             removed_groups: self.stored.map_or(0, |stored| stored.removed_groups),
             standbys: match standbys {
@@ -78,6 +84,30 @@ impl ClusterDirectory {
                 _ => choose("standbys", standbys, |size| size.standbys)?,
             },
         })
+    }
+
+    /// The highest group's number once there are so many groups. No number is used twice.
+    fn grown(&self, stored: Size, asked: u32) -> anyhow::Result<u32> {
+        let present = (1..=stored.workers).filter(|&group| !self.was_removed(group, stored)).count() as u32;
+        let added = asked.checked_sub(present).with_context(|| {
+            format!(
+                "the cluster in {} has --workers {present}, not {asked}; remove workers with `howdah nodes` while it runs",
+                self.path.display()
+            )
+        })?;
+        let mut unused = (stored.workers + 1..=super::MOST_WORKERS as u32).filter(|&it| !self.was_removed(it, stored));
+        let last = added.checked_sub(1).map_or(Some(stored.workers), |skipped| unused.nth(skipped as usize));
+        last.with_context(|| format!("`howdah up` has only the group numbers up to {}", super::MOST_WORKERS))
+    }
+
+    pub fn was_removed(&self, group: u32, size: Size) -> bool {
+        let mut members = workers(Size { workers: group, ..size }).filter(|(own, ..)| *own == group);
+        members.any(|(.., name)| roster::was_removed(&self.data(&name)))
+    }
+
+    /// Whether this run adds workers to a cluster that was here.
+    pub fn grows_to(&self, size: Size) -> bool {
+        self.stored.is_some_and(|stored| stored.workers < size.workers)
     }
 
     /// Writes what the daemons need. Their certificates are new on each run, and so never expire unnoticed.

@@ -77,7 +77,7 @@ impl Layout {
             daemons.push(Daemon { name, role, command: command.0, address });
         }
 
-        for (group, standby, name) in workers(size) {
+        for (group, standby, name) in workers(size).filter(|(group, ..)| !directory.was_removed(*group, size)) {
             let address = ports.free()?;
             let mut command = CommandLine::new(WORKER, &name, address, directory)?;
             command.option("--name", &name).option("--group", group);

@@ -12,6 +12,7 @@ use directory::ClusterDirectory;
 use howdah_common::files;
 use howdah_common::group::MOST_STANDBYS;
 use howdah_worker::postgres::supervisor::Setting;
+use howdah_worker::roster;
 use layout::{Daemon, Layout};
 use shutdown::StopSignals;
 use std::io::Write;
@@ -32,7 +33,7 @@ pub struct Config {
     #[arg(long, default_value_t = 5433)]
     port: u16,
 
-    /// Number of workers [default: as before in this directory, else 2]
+    /// Number of workers; more than before adds to the cluster [default: as before in this directory, else 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MOST_WORKERS))]
     workers: Option<u32>,
 
@@ -103,12 +104,23 @@ async fn serve(
     let processes = processes.collect::<anyhow::Result<Vec<_>>>()?;
     files::write_private(&directory.processes_file(), serde_json::to_string_pretty(&processes)? + "\n")?;
 
-    tokio::select! {
-        Some(exit) = exits.join_next() => {
+    let failure = async {
+        while let Some(exit) = exits.join_next().await {
             let Exit { name, status, log_start } = exit??;
             let log = directory.log(&name);
-            bail!("{name} did not start ({status}). The end of {}:\n{}", log.display(), files::last_lines(&log, log_start));
+            // A worker that was down when it was removed learns of it now.
+            if !roster::was_removed(&directory.data(&name)) {
+                bail!(
+                    "{name} did not start ({status}). The end of {}:\n{}",
+                    log.display(),
+                    files::last_lines(&log, log_start)
+                );
+            }
         }
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        outcome = failure => outcome?,
         () = readiness::wait(directory, layout) => {}
     }
     writeln!(std::io::stdout(), "{}", layout.url).context("cannot print the URL")?;

@@ -3,6 +3,7 @@
 use super::directory::ClusterDirectory;
 use super::layout::{Daemon, Layout, Role};
 use anyhow::Context;
+use howdah_worker::roster;
 use std::time::{Duration, Instant};
 use tokio_postgres::NoTls;
 use tokio_postgres::error::SqlState;
@@ -21,9 +22,11 @@ pub async fn wait(directory: &ClusterDirectory, layout: &Layout) {
     let mut reported = Instant::now();
     // Workers come last in the list, and no login works without them.
     for daemon in layout.daemons.iter().rev() {
-        loop {
-            let probed =
-                tokio::time::timeout(PROBE_TIMEOUT, probe(daemon, layout)).await.context("no answer").flatten();
+        while !roster::was_removed(&directory.data(&daemon.name)) {
+            let probed = tokio::time::timeout(PROBE_TIMEOUT, probe(daemon, layout, directory))
+                .await
+                .context("no answer")
+                .flatten();
             let Err(error) = probed else { break };
             let code = error.downcast_ref().and_then(tokio_postgres::Error::code);
             if !directory.is_new() && code.is_some_and(|code| LOGIN_CHANGED.contains(code)) {
@@ -44,7 +47,7 @@ pub async fn wait(directory: &ClusterDirectory, layout: &Layout) {
     }
 }
 
-async fn probe(daemon: &Daemon, layout: &Layout) -> anyhow::Result<()> {
+async fn probe(daemon: &Daemon, layout: &Layout, directory: &ClusterDirectory) -> anyhow::Result<()> {
     match &daemon.role {
         // A worker listens only once it is ready.
         Role::Worker { .. } => drop(tokio::net::TcpStream::connect(daemon.address).await?),
@@ -55,9 +58,20 @@ async fn probe(daemon: &Daemon, layout: &Layout) -> anyhow::Result<()> {
             if layout.size.standbys > 0 && *sql_url == layout.url {
                 probe_standbys(layout).await?;
             }
+            if directory.grows_to(layout.size) && *sql_url == layout.url {
+                probe_joins(layout).await?;
+            }
         }
     }
     Ok(())
+}
+
+async fn probe_joins(layout: &Layout) -> anyhow::Result<()> {
+    let status = howdah_client::Admin::connect(&layout.url).await?.status().await?;
+    match status.workers.iter().find(|worker| worker.standing == "joining" && worker.group <= layout.size.workers) {
+        Some(worker) => anyhow::bail!("{} is joining. {}", worker.name, worker.obstacle()),
+        None => Ok(()),
+    }
 }
 
 async fn probe_standbys(layout: &Layout) -> anyhow::Result<()> {

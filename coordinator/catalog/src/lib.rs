@@ -6,6 +6,7 @@
 mod backups;
 mod groups;
 pub mod jobs;
+mod members;
 mod network;
 mod node;
 mod registration;
@@ -27,7 +28,7 @@ pub use state::MAX_SHARD_COUNT;
 const FORMAT: u32 = 1;
 
 openraft::declare_raft_types!(
-    /// A member is only an id: its address comes from the flags of each start.
+    /// A member is only an id: its address comes from the flags and from the roster.
     Types: D = state::Request, R = Option<state::Outcome>, Node = openraft::EmptyNode
 );
 

@@ -2,6 +2,7 @@
 
 use crate::state::{Request, State};
 use crate::{FORMAT, Types};
+use howdah_common::catalog::Catalog;
 use howdah_common::ids::CoordinatorId;
 use howdah_common::tls::NodeIdentity;
 use howdah_proto::raft::Envelope;
@@ -11,13 +12,16 @@ use openraft::network::RPCOption;
 use openraft::raft::{AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, VoteOf};
 use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
-use tonic::Status;
+use tokio::sync::watch;
 use tonic::transport::Channel;
+use tonic::{Code, Status};
 
 /// A snapshot is one message. This holds a catalog of several million shards.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
@@ -60,28 +64,86 @@ impl From<AppendResult<Types>> for Appended {
     }
 }
 
-/// Every coordinator, this one too.
+/// The way to every coordinator, this one too.
 #[derive(Clone)]
-pub struct Network(Arc<BTreeMap<u64, RaftClient<Channel>>>);
+pub struct Network(Arc<Addresses>);
+
+struct Addresses {
+    identity: NodeIdentity,
+    /// The coordinators that made the cluster. One that joined later knows none.
+    founders: Vec<u64>,
+    flags: BTreeMap<CoordinatorId, String>,
+    catalog: watch::Receiver<Arc<Catalog>>,
+    /// Either source may be out of date. These coordinators did not answer at the address in the flags.
+    moved: Mutex<BTreeSet<CoordinatorId>>,
+    channels: Mutex<HashMap<(String, Duration), Channel>>,
+}
 
 impl Network {
-    pub fn new(peers: &BTreeMap<CoordinatorId, String>, identity: &NodeIdentity) -> anyhow::Result<Self> {
-        let clients = peers.iter().map(|(id, address)| {
-            let client = RaftClient::new(identity.endpoint(address)?.connect_lazy());
-            Ok((id.0, client.max_decoding_message_size(MAX_MESSAGE_BYTES)))
-        });
-        Ok(Network(Arc::new(clients.collect::<anyhow::Result<_>>()?)))
+    pub fn new(
+        flags: BTreeMap<CoordinatorId, String>,
+        founders: Vec<u64>,
+        identity: NodeIdentity,
+        catalog: watch::Receiver<Arc<Catalog>>,
+    ) -> anyhow::Result<Self> {
+        flags.values().try_for_each(|address| identity.endpoint(address).map(drop))?;
+        let (moved, channels) = Default::default();
+        Ok(Network(Arc::new(Addresses { identity, founders, flags, catalog, moved, channels })))
     }
 
-    pub fn members(&self) -> Vec<u64> {
-        self.0.keys().copied().collect()
+    pub fn founders(&self) -> &[u64] {
+        &self.0.founders
+    }
+
+    pub fn flagged_address(&self, id: CoordinatorId) -> Option<String> {
+        self.0.flags.get(&id).cloned()
+    }
+
+    pub fn address(&self, id: CoordinatorId) -> Option<String> {
+        let (flagged, announced) =
+            (self.flagged_address(id), self.0.catalog.borrow().roster.coordinators.get(&id).cloned());
+        let seen_last = self.0.catalog.borrow().roster.former_coordinators.get(&id).cloned();
+        if self.0.moved.lock().contains(&id) {
+            announced.or(seen_last).or(flagged)
+        } else {
+            flagged.or(announced).or(seen_last)
+        }
+    }
+
+    pub fn channel(&self, address: &str, patience: Duration) -> anyhow::Result<Channel> {
+        Ok(match self.0.channels.lock().entry((address.into(), patience)) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => {
+                place.insert(self.0.identity.endpoint(address)?.timeout(patience).connect_lazy()).clone()
+            }
+        })
     }
 
     pub async fn call<T: DeserializeOwned>(&self, recipient: u64, message: Message) -> Result<T, Status> {
-        let mut client = self.0.get(&recipient).cloned().ok_or_else(|| Status::not_found("no such coordinator"))?;
+        let id = CoordinatorId(recipient);
+        let address = self.address(id).ok_or_else(|| Status::not_found("no such coordinator"))?;
+        let answer = self.call_at(&address, recipient, message).await;
+        if answer.as_ref().is_err_and(|status| status.code() != Code::Aborted) {
+            match Some(address) == self.flagged_address(id) {
+                true => self.0.moved.lock().insert(id),
+                false => self.0.moved.lock().remove(&id),
+            };
+        }
+        answer
+    }
+
+    pub async fn call_at<T: DeserializeOwned>(
+        &self,
+        address: &str,
+        recipient: u64,
+        message: Message,
+    ) -> Result<T, Status> {
+        let channel =
+            self.channel(address, SNAPSHOT_TIMEOUT).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let mut client = RaftClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let limit = if matches!(message, Message::Snapshot { .. }) { SNAPSHOT_TIMEOUT } else { CALL_TIMEOUT };
         let envelope =
-            Envelope { format: FORMAT, recipient, members: self.members(), message: encode(&message)?.into() };
+            Envelope { format: FORMAT, recipient, founders: self.founders().into(), message: encode(&message)?.into() };
         let answer = tokio::time::timeout(limit, client.exchange(envelope)).await;
         decode(&answer.map_err(|_| Status::deadline_exceeded("no answer in time"))??.into_inner().body)
     }

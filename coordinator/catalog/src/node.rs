@@ -1,6 +1,7 @@
 //! One coordinator's member of the Raft group.
 
 use crate::Raft;
+use crate::members::MAX_COORDINATOR_ID;
 use crate::network::{Message, Network, SNAPSHOT_TIMEOUT};
 use crate::restore::Seed;
 use crate::state::{Applied, Command, Outcome, Rejected, Request};
@@ -22,6 +23,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
 
 /// How long a read or a write waits for a quorum.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -32,8 +34,9 @@ const EARLY_CAMPAIGN_PAUSE: Duration = Duration::from_millis(150);
 
 pub struct CatalogConfig {
     pub id: CoordinatorId,
-    /// `host:port` of every coordinator, this one too. The ids are fixed at the first start; the addresses are not.
+    /// `host:port` of this coordinator and of others. At the first start they make a cluster, unless it `joins` one.
     pub peers: BTreeMap<CoordinatorId, String>,
+    pub joins: bool,
     pub directory: PathBuf,
     pub identity: NodeIdentity,
 }
@@ -45,7 +48,11 @@ pub struct RaftStatus {
     pub term: u64,
     /// The index of the last log entry that this coordinator has applied.
     pub applied: u64,
+    /// Also those that do not vote yet.
     pub members: Vec<(CoordinatorId, String)>,
+    pub voters: BTreeSet<CoordinatorId>,
+    /// Those that have been removed, and are no longer needed for a quorum.
+    pub departed: BTreeSet<CoordinatorId>,
 }
 
 /// The leader's answer to a read or a write.
@@ -62,31 +69,31 @@ pub struct CatalogNode {
     pub(crate) network: Network,
     pub(crate) seed: Arc<Seed>,
     store: Store,
-    peers: Arc<BTreeMap<CoordinatorId, String>>,
     published: watch::Sender<Arc<Catalog>>,
 }
 
 impl CatalogNode {
     /// Returns with the catalog that this coordinator last applied, without waiting for a quorum.
     pub async fn start(config: CatalogConfig) -> anyhow::Result<Self> {
-        let CatalogConfig { id, peers, directory, identity } = config;
+        let CatalogConfig { id, peers, joins, directory, identity } = config;
         ensure!(peers.contains_key(&id), "coordinator {id} is not among its own peers");
-        ensure!(matches!(peers.len(), 1 | 3 | 5), "a cluster has 1, 3 or 5 coordinators, not {}", peers.len());
-        let members: BTreeSet<_> = peers.keys().map(|id| id.0).collect();
-        let network = Network::new(&peers, &identity)?;
-        let store = Store::open(&directory, id.0, &members).await?;
+        let is_possible = |id: &CoordinatorId| (1..=MAX_COORDINATOR_ID).contains(&id.0);
+        ensure!(peers.keys().all(is_possible), "a coordinator's id must be between 1 and {MAX_COORDINATOR_ID}");
+        let offered = peers.keys().map(|id| id.0).filter(|_| !joins).collect();
+        let (store, members) = Store::open(&directory, id.0, &offered).await?;
         let machine = Machine::load(store.clone()).await.context("cannot read the catalog's snapshot")?;
         let seed = Seed::in_directory(&directory)?;
         let published = machine.published();
+        let network = Network::new(peers, members.iter().copied().collect(), identity, published.subscribe())?;
         let raft = Raft::new(id.0, Arc::new(raft_config()), network.clone(), store.clone(), machine).await?;
-        if !raft.is_initialized().await? {
+        if !members.is_empty() && !raft.is_initialized().await? {
             // Every member writes the same first entry, so none has to go first.
             raft.initialize(members.clone()).await?;
         }
         if members.first() == Some(&id.0) {
             tokio::spawn(campaign_early(raft.clone()));
         }
-        Ok(CatalogNode { raft, network, seed, store, peers: Arc::new(peers), published })
+        Ok(CatalogNode { raft, network, seed, store, published })
     }
 
     pub async fn shutdown(&self) {
@@ -177,15 +184,28 @@ impl CatalogNode {
     }
 
     pub fn status(&self) -> RaftStatus {
-        let receiver = self.raft.metrics();
+        let (receiver, catalog) = (self.raft.metrics(), self.current());
         let metrics = receiver.borrow_watched();
+        let (own, membership) = (CoordinatorId(metrics.id), metrics.membership_config.membership());
+        let address = |id| if id == own { self.network.flagged_address(id) } else { self.network.address(id) };
+        let members = membership.nodes().map(|(&id, _)| CoordinatorId(id));
+        let former = catalog.roster.former_coordinators.keys().copied();
+        let is_gone = |id: &CoordinatorId| metrics.committed_membership_config.get_node(&id.0).is_none();
         RaftStatus {
-            id: CoordinatorId(metrics.id),
+            id: own,
             leader: metrics.current_leader.map(CoordinatorId),
             term: metrics.current_term,
             applied: metrics.last_applied.map_or(0, |entry| entry.index),
-            members: self.peers.iter().map(|(&id, address)| (id, address.clone())).collect(),
+            members: members.map(|id| (id, address(id).unwrap_or_default())).collect(),
+            voters: metrics.committed_membership_config.voter_ids().map(CoordinatorId).collect(),
+            departed: former.filter(is_gone).collect(),
         }
+    }
+
+    /// The way to each other coordinator's services.
+    pub fn peers(&self, patience: Duration) -> BTreeMap<CoordinatorId, Channel> {
+        let others = self.status().members.into_iter().filter(|(id, _)| id.0 != *self.raft.node_id());
+        others.filter_map(|(id, address)| Some((id, self.network.channel(&address, patience).ok()?))).collect()
     }
 
     /// Each coordinator's id, address and own status: `None` if it does not answer within a second.

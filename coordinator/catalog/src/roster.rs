@@ -54,6 +54,8 @@ pub enum RosterRejected {
     Last(GroupId),
     #[error("coordinator {0} was removed, and its id cannot be used again")]
     FormerCoordinator(CoordinatorId),
+    #[error("coordinator {0} is the last one")]
+    LastCoordinator(CoordinatorId),
 }
 
 impl CatalogNode {
@@ -87,14 +89,17 @@ pub fn apply(catalog: &mut Catalog, command: RosterCommand) -> Result<(), Roster
             catalog.roster.standings.insert(group, Standing::Removed);
         }
         RosterCommand::Announce { coordinator, address } => {
-            if catalog.roster.former_coordinators.contains(&coordinator) {
+            if catalog.roster.former_coordinators.contains_key(&coordinator) {
                 return Err(RosterRejected::FormerCoordinator(coordinator));
             }
             catalog.roster.coordinators.insert(coordinator, address);
         }
         RosterCommand::ForgetCoordinator { coordinator } => {
-            catalog.roster.coordinators.remove(&coordinator);
-            catalog.roster.former_coordinators.insert(coordinator);
+            if catalog.roster.coordinators.keys().all(|id| *id == coordinator) {
+                return Err(RosterRejected::LastCoordinator(coordinator));
+            }
+            let address = catalog.roster.coordinators.remove(&coordinator).unwrap_or_default();
+            catalog.roster.former_coordinators.entry(coordinator).or_insert(address);
         }
     }
     Ok(())

@@ -20,13 +20,13 @@ impl CatalogNode {
     }
 
     fn check_addressed_here(&self, envelope: &Envelope) -> Result<(), Status> {
-        let (id, members) = (*self.raft.node_id(), self.network.members());
+        let (id, founders) = (*self.raft.node_id(), self.network.founders());
         let mismatch = if envelope.format != FORMAT {
             format!("speaks format {FORMAT}, not {}", envelope.format)
         } else if envelope.recipient != id {
             format!("listens at the address given for coordinator {}", envelope.recipient)
-        } else if envelope.members != members {
-            format!("was started with peers {members:?}, not {:?}", envelope.members)
+        } else if envelope.founders != founders && !envelope.founders.is_empty() && !founders.is_empty() {
+            format!("was first started with peers {founders:?}, not {:?}", envelope.founders)
         } else {
             return Ok(());
         };
@@ -49,7 +49,9 @@ impl Raft for CatalogNode {
                 let snapshot = Snapshot { meta: position, snapshot: state };
                 encode(&raft.install_full_snapshot(vote, snapshot).await.map_err(unavailable)?)
             }
-            Message::Serve(request) => encode(&self.serve(request).await.map_err(unavailable)?),
+            Message::Serve(request) => {
+                encode(&self.serve(request).await.map_err(|error| Status::aborted(error.to_string()))?)
+            }
             Message::Status => encode(&self.status()),
         };
         Ok(Response::new(Answer { body: body?.into() }))

@@ -48,6 +48,7 @@ impl Cluster {
         let config = CatalogConfig {
             id: CoordinatorId(id),
             peers: self.listeners.keys().map(|&id| (CoordinatorId(id), self.address(id))).collect(),
+            joins: false,
             directory: self.directory.path().join(id.to_string()),
             identity: self.identity.clone(),
         };
@@ -195,9 +196,10 @@ async fn a_message_for_another_coordinator_is_not_answered() {
     let cluster = Cluster::of(1).await;
     let refusal = async |ids: &[u64], recipient| {
         let peers = ids.iter().map(|&id| (CoordinatorId(id), cluster.address(1))).collect();
-        let network = crate::network::Network::new(&peers, &cluster.identity).unwrap();
+        let network =
+            crate::network::Network::new(peers, ids.into(), cluster.identity.clone(), cluster.node(1).watch()).unwrap();
         network.call::<crate::RaftStatus>(recipient, crate::network::Message::Status).await.unwrap_err()
     };
     assert_eq!(refusal(&[2], 2).await.message(), "coordinator 1 listens at the address given for coordinator 2");
-    assert_eq!(refusal(&[1, 2, 3], 1).await.message(), "coordinator 1 was started with peers [1], not [1, 2, 3]");
+    assert_eq!(refusal(&[1, 2, 3], 1).await.message(), "coordinator 1 was first started with peers [1], not [1, 2, 3]");
 }

@@ -37,6 +37,12 @@ pub enum Provision {
     RestorePoint(String),
     /// What each group finds of the table that this SQL names.
     Inspection(String),
+    /// An empty list of orders about workers and the rebalancer, which are carried out after the statement.
+    Orders,
+    /// The rebalancer's latest job.
+    Jobs,
+    /// The rebalancer's answer to what this SQL returns.
+    Rebalance(String),
 }
 
 /// Columns of a catalog that are added up over each table's shards.
@@ -48,13 +54,21 @@ pub struct Figures {
     pub columns: Vec<String>,
 }
 
+const ORDERS: &[Provision] = &[Provision::Orders, Provision::Layout];
 const COPIES: Provision = Provision::Files { with_copies: true };
 
 /// The views and functions that Howdah adds to `pg_catalog`.
 const NEEDS: &[(&str, &[Provision])] = &[
+    ("citus_add_node", ORDERS),
+    ("citus_drain_node", ORDERS),
     ("citus_get_active_worker_nodes", &[Provision::Layout]),
+    ("citus_rebalance_status", &[Provision::Jobs]),
+    ("citus_rebalance_stop", ORDERS),
+    ("citus_rebalance_wait", ORDERS),
     ("citus_relation_size", &[COPIES]),
+    ("citus_remove_node", ORDERS),
     ("citus_schemas", &[Provision::Layout, Provision::Shards]),
+    ("citus_set_node_property", ORDERS),
     ("citus_shards", &[Provision::Layout, Provision::Shards]),
     ("citus_table_size", &[COPIES]),
     ("citus_tables", &[Provision::Layout, Provision::Shards]),
@@ -64,11 +78,13 @@ const NEEDS: &[(&str, &[Provision])] = &[
     ("howdah_replicas", &[Provision::Layout, Provision::Replicas]),
     ("isolate_tenant_to_new_shard", &[Provision::Layout, Provision::ShardId]),
     ("howdah_statistics", &[Provision::Statistics]),
+    ("master_add_node", ORDERS),
     ("master_get_active_worker_nodes", &[Provision::Layout]),
     ("pg_dist_node", &[Provision::Layout]),
     ("pg_dist_placement", &[Provision::Layout]),
     ("pg_dist_shard", &[Provision::Layout]),
     ("pg_dist_shard_placement", &[Provision::Layout]),
+    ("rebalance_table_shards", ORDERS),
 ];
 
 impl Provision {
@@ -87,6 +103,9 @@ impl Provision {
             Provision::Command(_) => "commands",
             Provision::RestorePoint(_) => "restore_points",
             Provision::Inspection(_) => "inspection",
+            Provision::Orders => "orders",
+            Provision::Jobs => "jobs",
+            Provision::Rebalance(_) => "rebalance",
         }
     }
 
@@ -134,10 +153,20 @@ fn of_call(call: &FuncCall, query: &Query) -> Result<Vec<Provision>, PlanError> 
         let open = statement.tokens.name(call.location, call.funcname.len()).end;
         Ok(statement.slice(statement.tokens.inside(open)).to_owned())
     };
+    let rebalance = |name| arguments(name).map(|arguments| Provision::Rebalance(format!("howdah.{name}({arguments})")));
+    let is_conditional = |node: &NodeEnum| {
+        matches!(node, NodeEnum::CaseExpr(_)) || matches!(node, NodeEnum::SelectStmt(it) if it.where_clause.is_some())
+    };
     let ([name] | ["pg_catalog", name]) = strings(&call.funcname)[..] else { return Ok(Vec::new()) };
     Ok(match (name, NEEDS.iter().find(|(known, _)| *known == name)) {
         ("citus_create_restore_point", _) => vec![Provision::RestorePoint(arguments(name)?)],
         ("howdah_problems", _) => vec![Provision::Layout, Provision::Inspection(arguments(name)?)],
+        ("get_rebalance_table_shards_plan", _) => vec![Provision::Layout, Provision::Shards, rebalance(name)?],
+        // It starts before the statement does.
+        ("citus_rebalance_start", _) if tree::contains(&statement.node, is_conditional) => {
+            return refuse("citus_rebalance_start cannot be called under a condition", "Call it by itself.");
+        }
+        ("citus_rebalance_start", _) => vec![Provision::Orders, rebalance(name)?],
         ("run_command_on_workers", _) => vec![Provision::Layout, Provision::Command(arguments(name)?)],
         (_, Some((_, needs))) => needs.to_vec(),
         (_, None) => of_builtin(call, query).into_iter().collect(),

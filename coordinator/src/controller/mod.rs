@@ -2,7 +2,10 @@
 
 pub mod backup;
 pub mod failover;
+pub mod nodes;
 mod own_session;
+pub mod rebalance;
+mod reports;
 mod transfers;
 
 pub use transfers::drive_transfers;

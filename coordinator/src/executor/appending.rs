@@ -120,17 +120,22 @@ impl Executor {
             return Ok(None);
         }
 
+        self.hold_groups(Call::internal("SELECT howdah.hold_groups(true)")).await?;
         let (groups, colocation) = (self.groups(), self.colocation(id)?);
         let ask = Call::internal("SELECT howdah.empty_shards($1)").bind(id);
         let replies = self.call_each(groups.iter().map(|&group| (group, ask.clone())).collect()).await?;
         let empty: Vec<_> = replies.into_iter().flat_map(|reply| reply.rows).flatten().flatten().collect();
-        let is_free = |shard: &&Shard| empty.contains(&shard.id.to_string()) && !filling.filled.contains(&shard.id);
+        let is_free = |shard: &&Shard| {
+            let is_accepted = self.planned.accepting_groups().any(|group| group == shard.group);
+            is_accepted && empty.contains(&shard.id.to_string()) && !filling.filled.contains(&shard.id)
+        };
         let (shard, is_new) = match colocation.shards.iter().find(is_free) {
             Some(&shard) => (shard, false),
             None => {
                 let Ok(reserved) = self.coordinator.catalog.reserve_shard().await else { return Ok(None) };
                 let last = colocation.shards.last().unwrap_or(&filling.shard).group;
-                let group = groups.iter().copied().find(|&group| group > last).unwrap_or(GroupId::HOME);
+                let turns = self.planned.accepting_groups().filter(|&group| group > last);
+                let group = turns.chain(self.planned.accepting_groups()).next().unwrap_or(GroupId::HOME);
                 (Shard::appended(reserved, group), true)
             }
         };

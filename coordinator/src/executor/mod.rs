@@ -23,6 +23,7 @@ mod offers;
 mod order;
 mod render;
 mod retention;
+mod roster;
 mod route;
 mod rows;
 mod scope;
@@ -192,8 +193,9 @@ impl Executor {
         String::from_utf8_lossy(self.login.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
     }
 
+    /// Work that must reach them all calls [`Executor::hold_groups`] first.
     pub fn groups(&self) -> Vec<GroupId> {
-        self.planned.groups.keys().copied().collect()
+        self.planned.serving_groups().collect()
     }
 
     /// The newest catalog, with the transaction's own changes.

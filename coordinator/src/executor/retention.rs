@@ -113,7 +113,7 @@ impl Executor {
         run: &mut Execution<'_>,
         found: &mut BTreeSet<GroupId>,
     ) -> SqlResult<()> {
-        if found.len() == self.planned.groups.len() {
+        if found.len() == self.planned.serving_groups().count() {
             return Ok(());
         }
         let mut inner = Vec::new();

@@ -263,15 +263,16 @@ impl Executor {
     }
 
     pub(super) fn every_group(&self) -> Vec<Place> {
-        self.groups().into_iter().map(|group| Place::new(group, Vec::new())).collect()
+        self.reading_groups().into_iter().map(|group| Place::new(group, Vec::new())).collect()
     }
 
     /// One that the transaction already uses, or else one that spreads the sessions over the live groups.
     pub fn any_group(&self) -> GroupId {
-        self.transaction.preferred_group().unwrap_or_else(|| {
-            let groups = self.planned.groups.keys().copied();
-            let from_own = groups.clone().cycle().skip(self.leases.handle.number as usize % groups.len().max(1));
-            from_own.take(groups.len()).find(|&group| !self.coordinator.links.is_down(group)).unwrap_or(GroupId::HOME)
+        let is_current = |&group: &GroupId| self.transaction.snapshot.is_some() || self.planned.is_serving(group);
+        self.transaction.preferred_group().filter(is_current).unwrap_or_else(|| {
+            let (groups, count) = (self.planned.serving_groups(), self.planned.serving_groups().count());
+            let from_own = groups.cycle().skip(self.leases.handle.number as usize % count.max(1));
+            from_own.take(count).find(|&group| !self.coordinator.links.is_down(group)).unwrap_or(GroupId::HOME)
         })
     }
 

@@ -6,7 +6,6 @@ use super::change::{self, Command};
 use super::{distribute, reading, reference, rewrites, roles};
 use crate::executor::{Call, Executor};
 use howdah_common::error::{SqlError, SqlResult};
-use howdah_common::ids::GroupId;
 use howdah_planner::Statement;
 use serde_json::json;
 
@@ -54,7 +53,7 @@ pub async fn after_administration(executor: &mut Executor) -> SqlResult<()> {
 
 async fn begin(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {
     roles::survey_roles(executor).await?;
-    executor.call(GroupId::HOME, change::begin(executor, "block", is_secret)).await.map(drop)
+    executor.hold_groups(change::begin(executor, "block", is_secret)).await
 }
 
 async fn end(executor: &mut Executor, is_secret: bool) -> SqlResult<()> {

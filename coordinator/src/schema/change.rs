@@ -8,7 +8,7 @@ use super::{code, distribute, global_index, partitions, reading, rows};
 use crate::executor::{Call, Executor};
 use howdah_common::catalog::Change;
 use howdah_common::error::{SqlError, SqlResult};
-use howdah_common::ids::{GroupId, TableId};
+use howdah_common::ids::TableId;
 use howdah_planner::Statement;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -70,7 +70,7 @@ pub async fn start(executor: &mut Executor, statement: &Statement) -> SqlResult<
     let grants_on_temporary = relations::are_temporary(&granted)?;
 
     let begin = begin(executor, "statement", reading::may_hold_password(statement));
-    executor.call(GroupId::HOME, begin.clone()).await?;
+    executor.hold_groups(begin.clone()).await?;
     let tag = run_at_home(executor, &statement.text).await.map_err(|error| {
         // PostgreSQL looked for the referenced rows in an empty shell.
         if error.code() == FOREIGN_KEY_VIOLATION && relations::any(&referenced, Kind::Distributed) {
@@ -188,8 +188,8 @@ pub fn explain_replay_failure(error: SqlError) -> SqlError {
 }
 
 pub async fn create_citus_extension(executor: &mut Executor, if_not_exists: bool) -> SqlResult<String> {
-    let call = Call::internal("SELECT howdah.create_citus_extension($1)").bind(if_not_exists.to_string());
-    executor.call(GroupId::HOME, call.clone()).await?;
+    let call = Call::internal("SELECT howdah.hold_groups(true), howdah.create_citus_extension($1)").bind(if_not_exists);
+    executor.hold_groups(call.clone()).await?;
     call_others(executor, call).await?;
     executor.change_schema(Vec::new());
     Ok("CREATE EXTENSION".to_owned())

@@ -15,10 +15,13 @@ const OBJECT_IN_USE: SqlState = SqlState("55006");
 /// As long as PostgreSQL waits for the sessions of a database to end.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub async fn create(executor: &mut Executor, text: &str, create: &CreatedbStmt) -> SqlResult<String> {
+pub fn template(create: &CreatedbStmt) -> &str {
     let named = reading::option(&create.options, "template").and_then(|option| reading::string(option.arg.as_ref()?));
-    let template_name = named.unwrap_or("template1");
-    let template = vacate(executor, template_name).await?;
+    named.unwrap_or("template1")
+}
+
+pub async fn create(executor: &mut Executor, text: &str, create: &CreatedbStmt) -> SqlResult<String> {
+    let template = vacate(executor, template(create)).await?;
     let tag = run_at_home(executor, text).await?;
     if let Err(error) = complete(executor, text, &create.dbname, template).await {
         if let Err(error) = call_all(executor, &executor.groups(), drop_if_exists(&create.dbname)).await {

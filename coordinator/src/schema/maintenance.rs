@@ -24,6 +24,7 @@ pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateSt
     }
     relations::are_temporary(&tables)?;
 
+    executor.hold_groups(Call::internal("SELECT howdah.hold_groups(false)")).await?;
     let (groups, names): (_, Vec<_>) = (executor.groups(), tables.iter().map(|table| &table.name).collect());
     let names = relations::text_array(&names);
     executor.call(GroupId::HOME, keyed(executor, "SELECT howdah.await_growth($1, $2)").bind(&names)).await?;

@@ -1,12 +1,13 @@
 //! Gathers what a statement needs to know of the whole cluster, and hands it to the home group.
 
 use super::calls::{other_groups, unexpected};
-use super::{restore_point, worker_command};
+use super::{restore_point, scaling, worker_command};
 use crate::executor::{Call, Executor, Formats, Origin, Work, statement};
 use howdah_common::catalog::Distribution;
 use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
 use howdah_common::quote;
+use howdah_common::roster::Standing;
 use howdah_planner::Provision;
 use howdah_planner::plan::Parameter;
 use serde_json::{Map, Value, json};
@@ -20,7 +21,7 @@ pub async fn provide_metadata(
     will_run: bool,
 ) -> SqlResult<()> {
     let groups = executor.groups();
-    let (mut commands, mut points) = (Map::new(), Map::new());
+    let (mut commands, mut points, mut answers) = (Map::new(), Map::new(), Map::new());
     for provision in provisions {
         let (function, value) = match provision {
             Provision::Layout => ("provide", layout(executor)),
@@ -47,6 +48,14 @@ pub async fn provide_metadata(
             }
             Provision::Replicas => ("provide", super::transfers::describe_replicas(executor).await),
             Provision::ShardId => ("provide", json!(super::transfers::reserve_shard(executor).await?)),
+            Provision::Orders | Provision::Jobs | Provision::Rebalance(_) if !will_run => continue,
+            Provision::Orders => ("provide", scaling::check_alone(executor).map(|()| json!([]))?),
+            Provision::Jobs => ("provide", scaling::status(executor).await?),
+            Provision::Rebalance(sql) => {
+                let asked = evaluate(executor, sql, parameters).await?.unwrap_or_default();
+                answers.insert(asked.clone(), scaling::answer(executor, &asked).await?);
+                ("provide", json!(answers))
+            }
             Provision::Snapshot => ("provide", json!(executor.export_snapshot().await?)),
             Provision::Command(arguments) => {
                 let Some(command) = first_argument(executor, arguments, parameters).await? else { continue };
@@ -99,14 +108,20 @@ fn layout(executor: &Executor) -> Value {
     let database = catalog.database(executor.database());
     let nodes = catalog.groups.iter().map(|(id, group)| {
         let (host, port) = group.address.rsplit_once(':').unzip();
-        json!({ "id": id, "name": group.name, "host": host, "port": port })
+        let standing = catalog.standing(*id).map(Standing::name);
+        (
+            catalog.is_serving(*id),
+            json!({ "id": id, "name": group.name, "host": host, "port": port, "standing": standing }),
+        )
     });
+    let serving = nodes.clone().filter_map(|(is_serving, node)| is_serving.then_some(node));
     let tables = database.tables.iter().map(|(table, distribution)| match distribution {
         Distribution::Sharded { colocation, .. } => (table, Some(colocation)),
         Distribution::Reference => (table, None),
     });
     json!({
-        "nodes": Vec::from_iter(nodes),
+        "nodes": Vec::from_iter(serving),
+        "roster": Vec::from_iter(nodes.map(|(_, node)| node)),
         "zones": BTreeMap::from_iter(catalog.groups.iter().map(|(id, group)| (id, &group.zone))),
         "standbys": standbys(&catalog),
         "tables": BTreeMap::from_iter(tables),

@@ -22,6 +22,7 @@ mod restore_point;
 mod rewrites;
 mod roles;
 mod rows;
+mod scaling;
 mod transfers;
 mod worker_command;
 
@@ -31,6 +32,7 @@ pub use distribute::complete_distribution;
 pub use metadata::provide_metadata;
 pub use reference::{after_reference_write, before_reference_write};
 pub use roles::{repeat_role_changes, survey_roles};
+pub use scaling::carry_out_orders;
 pub use transfers::{Transfers, run_transfers};
 
 use crate::executor::Executor;
@@ -64,12 +66,24 @@ pub fn runs_outside_transaction(statement: &Statement) -> bool {
 /// Runs a utility statement and returns its command tag.
 pub async fn run(executor: &mut Executor, statement: &Statement) -> SqlResult<String> {
     use NodeEnum::*;
-    let text = &statement.text;
     check_supported(statement)?;
-    if runs_outside_transaction(statement) && executor.in_transaction() {
+    let template = match &statement.node {
+        _ if !runs_outside_transaction(statement) => return dispatch(executor, statement).await,
         // The home group raises the error.
-        return calls::run_at_home(executor, &calls::marked(text)).await;
-    }
+        _ if executor.in_transaction() => return calls::run_at_home(executor, &calls::marked(&statement.text)).await,
+        VacuumStmt(_) | ClusterStmt(_) | ReindexStmt(_) => return dispatch(executor, statement).await,
+        CreatedbStmt(create) => Some(database::template(create)),
+        _ => None,
+    };
+    let hold = executor.hold_groups_apart(template).await?;
+    let outcome = dispatch(executor, statement).await;
+    executor.leases.close(hold);
+    outcome
+}
+
+async fn dispatch(executor: &mut Executor, statement: &Statement) -> SqlResult<String> {
+    use NodeEnum::*;
+    let text = &statement.text;
     match &statement.node {
         DoStmt(_) => block::run(executor, statement).await,
         TruncateStmt(truncate) => maintenance::truncate(executor, text, truncate).await,

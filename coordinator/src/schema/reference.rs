@@ -1,13 +1,13 @@
 //! Writes to reference tables. The statement runs at home, and the rows that it changed are applied to the other copies.
 
-use super::calls::{call_others, complete_rows, keyed, set_mode};
+use super::calls::{call_others, complete_rows, keyed};
 use crate::executor::Executor;
 use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
 
 /// Precedes a statement that writes reference tables at home, in its transaction.
 pub async fn before_reference_write(executor: &mut Executor) -> SqlResult<()> {
-    executor.call(GroupId::HOME, set_mode(executor, Some("reference"))).await.map(drop)
+    executor.hold_groups(keyed(executor, "SELECT howdah.hold_groups(false), howdah.set_mode($1, 'reference')")).await
 }
 
 /// Follows such a statement, in its transaction.

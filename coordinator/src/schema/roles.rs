@@ -28,9 +28,11 @@ pub async fn changes(executor: &mut Executor) -> SqlResult<Option<[Call; 2]>> {
 
 /// Follows such code, where it can have run no other DDL.
 pub async fn repeat_role_changes(executor: &mut Executor) -> SqlResult<()> {
-    for call in changes(executor).await?.into_iter().flatten() {
+    let Some(calls) = changes(executor).await? else { return Ok(()) };
+    executor.hold_groups(Call::internal("SELECT howdah.hold_groups(true)")).await?;
+    for call in calls {
         call_others(executor, call).await?;
-        executor.change_schema(Vec::new());
     }
+    executor.change_schema(Vec::new());
     Ok(())
 }

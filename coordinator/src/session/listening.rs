@@ -20,6 +20,8 @@ pub struct Listening {
     /// Holds the session's home connection between statements.
     home: Option<LeaseId>,
     others: BTreeMap<GroupId, LeaseId>,
+    /// The cluster's groups when it last began to listen in them.
+    groups: Vec<GroupId>,
 }
 
 impl Listening {
@@ -63,6 +65,10 @@ impl Session {
 
     /// While the session waits for its client.
     pub(super) async fn check_listeners(&mut self) -> SqlResult<()> {
+        self.executor.follow_groups();
+        if self.executor.groups() != self.listening.groups {
+            self.listen_in_other_groups().await?;
+        }
         let leases = &mut self.executor.leases;
         if self.listening.home.is_some_and(|lease| leases.is_lost(lease)) {
             return Err(SqlError::session_lost());
@@ -75,10 +81,11 @@ impl Session {
     }
 
     async fn listen_in_other_groups(&mut self) -> SqlResult<()> {
-        if self.listening.channels.is_empty() {
-            std::mem::take(&mut self.listening.others)
-                .into_values()
-                .for_each(|lease| self.executor.leases.close(lease));
+        let Listening { channels, others, groups, .. } = &mut self.listening;
+        *groups = self.executor.groups();
+        let unwanted = others.extract_if(.., |group, _| channels.is_empty() || !groups.contains(group));
+        unwanted.for_each(|(_, lease)| self.executor.leases.close(lease));
+        if channels.is_empty() {
             return Ok(());
         }
         for group in self.executor.groups().into_iter().filter(|&group| group != GroupId::HOME) {

@@ -10,6 +10,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::frame;
 use howdah_common::ids::GroupId;
+use howdah_planner::Provision;
 use howdah_planner::plan::{Access, Command, Effects, Plan, Step};
 use howdah_proto::tasks::{Action, Cut, Statement};
 
@@ -211,6 +212,9 @@ impl Session {
         }
         if let Some(changes) = &effects.settings {
             Box::pin(self.read_settings_after_query(changes, portal)).await?;
+        }
+        if effects.provisions.contains(&Provision::Orders) {
+            Box::pin(schema::carry_out_orders(&mut self.executor)).await?;
         }
         Ok(())
     }

@@ -95,14 +95,14 @@ async fn ask_groups<T: DeserializeOwned>(
     database: &str,
     tables: &[String],
 ) -> SqlResult<Vec<T>> {
-    let ask = |&group: &GroupId| async move {
+    let ask = |group: GroupId| async move {
         let request = MeasureRequest { database: database.into(), tables: tables.into() };
         let reply = coordinator.ask_worker(group, |worker| async move {
             worker.max_decoding_message_size(usize::MAX).measure(request).await
         });
         parse(&reply.await?.json)
     };
-    try_join_all(coordinator.view().groups.keys().map(ask)).await
+    try_join_all(coordinator.view().serving_groups().map(ask)).await
 }
 
 /// Follows an `ANALYZE` of these tables, or of all, in its transaction if it has one.

@@ -30,14 +30,14 @@ pub async fn refresh(coordinator: &Coordinator, id: DatabaseId, database: &str) 
     let all =
         || known.seals.iter().flat_map(|(&table, seals)| seals.iter().map(move |(&id, it)| (table, id, it.version)));
     let request = SealsRequest { database: database.into(), known: all().map(|(.., version)| version).collect() };
-    let ask = |&group: &GroupId| {
+    let ask = |group: GroupId| {
         let request = request.clone();
         let list = |worker: howdah_proto::tasks::worker_client::WorkerClient<_>| async move {
             worker.max_decoding_message_size(usize::MAX).list_seals(request).await
         };
         async move { parse::<Vec<Listed>>(&coordinator.ask_worker(group, list).await?.json) }
     };
-    let listed: Vec<_> = try_join_all(catalog.groups.keys().map(ask)).await?.into_iter().flatten().collect();
+    let listed: Vec<_> = try_join_all(catalog.serving_groups().map(ask)).await?.into_iter().flatten().collect();
     let held: HashSet<_> = listed.iter().map(|seal| (seal.table, seal.shard)).collect();
     let gone =
         all().filter(|&(table, shard, _)| !held.contains(&(table, shard))).map(|(table, id, _)| (table, id, None));

@@ -47,6 +47,7 @@ impl Executor {
                 }
             }
         }
+        self.check_snapshot_covers(works)?;
         let takes_snapshot =
             reading.any(|work| work.origin.joins() || self.transaction.participant(work.group).is_some());
         if !takes_snapshot || self.transaction.snapshot.is_some() {

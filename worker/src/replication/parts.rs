@@ -38,7 +38,7 @@ pub struct Site {
 
 /// Returns only once the worker has been removed from its group.
 pub async fn run(config: Config, identity: NodeIdentity, supervisor: Arc<Supervisor>) -> anyhow::Result<()> {
-    let cluster = Cluster::new(identity.clone(), &config.coordinators)?;
+    let cluster = Cluster::new(identity.clone(), &config)?;
     let monitor = Monitor::new(&supervisor, GroupId(config.group));
     let (had_data, disposable) = (supervisor.has_data(), config.dir.join(DISPOSABLE));
     if !had_data {

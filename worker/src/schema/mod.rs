@@ -74,6 +74,8 @@ const SCRIPTS: &[(&str, &str)] = scripts![
     "transfers",
     "retention",
     "sequences",
+    "joining",
+    "rebalancing",
     "dumps",
     "journal"
 ];
@@ -89,7 +91,7 @@ pub async fn ensure_installed(client: &mut Client, group: GroupId, cluster_key: 
     check_guard(client).await
 }
 
-async fn is_installed(client: &impl GenericClient) -> anyhow::Result<bool> {
+pub async fn is_installed(client: &impl GenericClient) -> anyhow::Result<bool> {
     let query = "SELECT FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace
                  WHERE n.nspname = 'howdah' AND c.relname = 'installation'";
     Ok(client.query_opt(query, &[]).await?.is_some())

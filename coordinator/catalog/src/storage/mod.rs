@@ -42,18 +42,23 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens or makes the file, and refuses one that another coordinator or another set of them wrote.
-    pub async fn open(directory: &Path, id: u64, members: &BTreeSet<u64>) -> anyhow::Result<Self> {
+    /// Opens or makes the file, and refuses one that another coordinator wrote. Returns the founders that it was made with.
+    pub async fn open(directory: &Path, id: u64, founders: &BTreeSet<u64>) -> anyhow::Result<(Self, BTreeSet<u64>)> {
         let (path, owned) = (directory.join(FILE), directory.to_owned());
         let database = blocking(move || create(&owned)).await;
         let database = database.with_context(|| format!("cannot open {}", path.display()))?;
         let store = Store { database: Arc::new(RwLock::new(Some(database))) };
 
-        let owner = (id, members.clone());
+        let owner = (id, founders.clone());
         store
             .write(move |transaction| {
                 transaction.open_table(LOG)?;
                 if transaction.open_table(VALUES)?.is_empty()? {
+                    let count = owner.1.len();
+                    ensure!(
+                        matches!(count, 0 | 1 | 3 | 5),
+                        "a cluster starts with 1, 3 or 5 coordinators, not {count}"
+                    );
                     put(transaction, key::FORMAT, &FORMAT)?;
                     put(transaction, key::OWNER, &owner)?;
                 }
@@ -64,15 +69,10 @@ impl Store {
         let path = path.display();
         let format: u32 = store.get(key::FORMAT).await?.with_context(|| format!("{path} states no format"))?;
         ensure!(format == FORMAT, "{path} has format {format}, and this version of Howdah reads only format {FORMAT}");
-        let (known_id, known_members): (u64, BTreeSet<u64>) =
+        let (known_id, founders): (u64, BTreeSet<u64>) =
             store.get(key::OWNER).await?.with_context(|| format!("{path} names no coordinator"))?;
         ensure!(known_id == id, "{path} belongs to coordinator {known_id}, not {id}");
-        ensure!(
-            known_members == *members,
-            "{path} belongs to a cluster of coordinators {known_members:?}, not {members:?}: \
-             their addresses may change, but not their ids"
-        );
-        Ok(store)
+        Ok((store, founders))
     }
 
     /// Releases the file, whatever clones remain.
@@ -159,7 +159,7 @@ mod tests {
     impl StoreBuilder<Types, Store, Machine, TempDir> for Fresh {
         async fn build(&self) -> Result<(TempDir, Store, Machine), StorageError<Types>> {
             let directory = TempDir::new().unwrap();
-            let store = Store::open(directory.path(), 1, &[1].into()).await.unwrap();
+            let (store, _) = Store::open(directory.path(), 1, &[1].into()).await.unwrap();
             Ok((directory, store.clone(), Machine::load(store).await.unwrap()))
         }
     }
@@ -177,8 +177,8 @@ mod tests {
         let refusal = async |id, members: &[u64]| open(id, members).await.err().unwrap().to_string();
         open(1, &[1, 2, 3]).await.unwrap();
         assert!(refusal(2, &[1, 2, 3]).await.contains("belongs to coordinator 1, not 2"));
-        assert!(refusal(1, &[1]).await.contains("coordinators {1, 2, 3}, not {1}"));
-        open(1, &[1, 2, 3]).await.unwrap().put(key::FORMAT, 99).await.unwrap();
+        assert_eq!(open(1, &[1, 4]).await.unwrap().1, [1, 2, 3].into());
+        open(1, &[1, 2, 3]).await.unwrap().0.put(key::FORMAT, 99).await.unwrap();
         assert!(refusal(1, &[1, 2, 3]).await.contains("has format 99"));
     }
 }

@@ -3,8 +3,7 @@
 use super::gate::caller;
 use super::sql_session::SqlSession;
 use crate::Coordinator;
-use howdah_common::catalog::{Catalog, Distribution};
-use howdah_common::ids::GroupId;
+use howdah_common::roster::Standing;
 use howdah_proto::admin::admin_server::Admin;
 use howdah_proto::admin::{
     self as proto, CheckReport, CheckRequest, ClusterStatus, CreateReferenceTableRequest, DescribeDistributionRequest,
@@ -12,7 +11,6 @@ use howdah_proto::admin::{
     StatusRequest, Table, Tables, Worker,
 };
 use howdah_proto::query::{Row, Statement, Value, value};
-use std::collections::HashMap;
 use std::str::FromStr;
 use std::sync::Arc;
 use tonic::{Request, Response, Status};
@@ -50,7 +48,7 @@ impl Admin for Service {
             applied_index: status.as_ref().map(|status| status.applied),
         });
         let catalog = self.0.catalog.current();
-        let shard_counts = shard_counts(&catalog);
+        let shard_counts = catalog.shard_counts();
         let workers = workers.into_iter().map(|worker| Worker {
             group: worker.group.0,
             name: worker.name,
@@ -58,6 +56,8 @@ impl Admin for Service {
             is_reachable: worker.postgres_version.is_some(),
             postgres_version: worker.postgres_version,
             replication: replications.remove(&worker.group),
+            standing: catalog.standing(worker.group).map(Standing::name).unwrap_or_default().into(),
+            obstacle: catalog.standing(worker.group).and_then(Standing::obstacle).map(Into::into),
             shard_count: shard_counts.get(&worker.group).copied().unwrap_or(0),
         });
         Ok(Response::new(ClusterStatus {
@@ -81,11 +81,11 @@ impl Admin for Service {
 
     async fn distribute_table(&self, request: Request<DistributeTableRequest>) -> Result<Response<Table>, Status> {
         let session = SqlSession::open(&self.0, caller(&request)?).await?;
-        let DistributeTableRequest { table, column, colocate_with, shard_count } = request.into_inner();
+        let DistributeTableRequest { table, column, colocate_with, shard_count, concurrently } = request.into_inner();
         let shard_count = shard_count.map(|count| count.to_string());
         let colocate_with = colocate_with.as_deref().unwrap_or("default");
-        change_table(session, DISTRIBUTE, &[Some(&table), Some(&column), Some(colocate_with), shard_count.as_deref()])
-            .await
+        let sql = if concurrently { &DISTRIBUTE.replace("_table(", "_table_concurrently(") } else { DISTRIBUTE };
+        change_table(session, sql, &[Some(&table), Some(&column), Some(colocate_with), shard_count.as_deref()]).await
     }
 
     async fn create_reference_table(
@@ -113,20 +113,6 @@ impl Admin for Service {
         let calls = query(&mut session, DISTRIBUTION, &[]).await?.iter().map(call).collect();
         Ok(Response::new(DistributionCalls { calls }))
     }
-}
-
-fn shard_counts(catalog: &Catalog) -> HashMap<GroupId, u64> {
-    let mut counts = HashMap::new();
-    for database in catalog.databases.values() {
-        let colocations = database.tables.values().filter_map(|distribution| match distribution {
-            Distribution::Sharded { colocation, .. } => database.colocations.get(colocation),
-            Distribution::Reference => None,
-        });
-        for shard in colocations.flat_map(|colocation| &colocation.shards) {
-            *counts.entry(shard.group).or_default() += 1;
-        }
-    }
-    counts
 }
 
 /// Runs `sql`, whose first parameter names a table, and reports how that table is then distributed.

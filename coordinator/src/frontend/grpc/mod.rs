@@ -9,6 +9,7 @@ mod gate;
 mod query;
 mod replies;
 mod requests;
+mod scaling;
 mod sql_session;
 
 use crate::Coordinator;
@@ -20,6 +21,7 @@ use howdah_proto::backups::backups_server::BackupsServer;
 use howdah_proto::failover::failover_server::FailoverServer;
 use howdah_proto::query::query_server::QueryServer;
 use howdah_proto::query::{Diagnostic, MESSAGE_LIMIT, metadata};
+use howdah_proto::scaling::scaling_server::ScalingServer;
 use prost::Message;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -46,6 +48,7 @@ pub async fn serve(
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .max_concurrent_streams(CALLS_PER_CONNECTION)
         .add_service(gate.guard(BackupsServer::new(backups::Service(coordinator.clone())), Access::Superuser))
+        .add_service(gate.guard(ScalingServer::new(scaling::Service(coordinator.clone())), Access::Superuser))
         .add_service(gate.guard(query, Access::AnyRole))
         .add_service(gate.guard(FailoverServer::new(failover::Service(coordinator.clone())), Access::Superuser))
         .add_service(gate.guard(AdminServer::new(admin::Service(coordinator)), Access::Superuser))

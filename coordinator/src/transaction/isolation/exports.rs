@@ -16,7 +16,7 @@ const SEPARATOR: &str = "_";
 
 impl Executor {
     pub async fn export_snapshot(&mut self) -> SqlResult<String> {
-        let works = self.groups().into_iter().map(|group| Call::new(Origin::Fragment, EXPORT).into_work(group));
+        let works = self.reading_groups().into_iter().map(|group| Call::new(Origin::Fragment, EXPORT).into_work(group));
         let flight = self.launch(works.collect(), Cut::AtMark).await?;
         let replies = self.collect(flight).await?;
         let names: Vec<_> = replies.iter().map(|reply| reply.value()).collect();

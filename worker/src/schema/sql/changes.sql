@@ -4,7 +4,7 @@
 CREATE FUNCTION howdah.begin_change(key text, mode text, is_secret boolean) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM howdah.check_key(key), howdah.set_mode(key, mode), set_config('howdah.created', '', true);
+    PERFORM howdah.check_key(key), howdah.hold_groups(true), howdah.set_mode(key, mode), set_config('howdah.created', '', true);
     IF coalesce(current_setting('howdah.former_keys', true), '') = '' AND howdah.is_home() THEN
         PERFORM set_config('howdah.former_keys', coalesce(jsonb_object_agg(relation::regclass::text, jsonb_build_object(
                     'table', relation::bigint, 'number', t.key, 'name', attname, 'colocation', colocation)), '{}')::text, true)

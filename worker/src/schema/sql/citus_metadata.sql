@@ -6,9 +6,9 @@ RETURN (relation::bigint << 31) + shard;
 CREATE VIEW pg_catalog.pg_dist_node AS
 SELECT id AS nodeid, id AS groupid, host AS nodename, port AS nodeport,
        coalesce(howdah.provided('layout') -> 'zones' ->> id::text, 'default') AS noderack, true AS hasmetadata,
-       true AS isactive, text 'primary' AS noderole, name 'default' AS nodecluster, true AS metadatasynced,
-       true AS shouldhaveshards
-FROM howdah.nodes()
+       standing IN ('active', 'draining') AS isactive, text 'primary' AS noderole, name 'default' AS nodecluster,
+       standing <> 'joining' AS metadatasynced, standing IN ('joining', 'active') AS shouldhaveshards
+FROM jsonb_to_recordset(howdah.provided('layout') -> 'roster') AS (id int, host text, port int, standing text)
 UNION ALL
 SELECT id, "group", host, port, coalesce(zone, 'default'), true, true, 'secondary', 'default', true, false
 FROM jsonb_to_recordset(howdah.provided('layout') -> 'standbys') AS (id int, "group" int, host text, port int, zone text);
@@ -167,27 +167,4 @@ BEGIN
     END IF;
     RETURN QUERY SELECT n.host, n.port, o.success, o.result
                  FROM howdah.nodes() n, jsonb_to_record(outcomes -> n.id::text) o (success boolean, result text);
-END $$;
-
-CREATE FUNCTION howdah.refuse_movement(function text) RETURNS void LANGUAGE sql
-RETURN howdah.refuse(format('%s is not supported, because workers and shards stay where they are', function),
-                     'Start a cluster with the workers that you need, and move the data with pg_dump.');
-
-DO $$
-DECLARE
-    mode text := 'shard_transfer_mode text DEFAULT ''auto''';
-    node text := 'nodename text, nodeport int';
-    plan text := 'relation regclass DEFAULT NULL, threshold real DEFAULT NULL, max_shard_moves int DEFAULT NULL';
-    f record;
-BEGIN
-    FOR f IN SELECT * FROM (VALUES
-        ('citus_add_node', node, 'int'), ('master_add_node', node, 'int'), ('citus_remove_node', node, 'void'),
-        ('citus_drain_node', node || ', ' || mode, 'void'),
-        ('citus_rebalance_start', 'rebalance_strategy name DEFAULT NULL, drain_only boolean DEFAULT false, ' || mode, 'bigint'),
-        ('citus_rebalance_status', '', 'void'), ('citus_rebalance_wait', '', 'void'), ('citus_rebalance_stop', '', 'void'),
-        ('rebalance_table_shards', plan || ', ' || mode, 'void'), ('get_rebalance_table_shards_plan', plan, 'void')
-    ) functions (name, parameters, result) LOOP
-        EXECUTE format('CREATE FUNCTION pg_catalog.%I(%s) RETURNS %s LANGUAGE plpgsql AS %L', f.name, f.parameters, f.result,
-                       format('BEGIN PERFORM howdah.refuse_movement(%L); END', f.name));
-    END LOOP;
 END $$;

@@ -298,7 +298,8 @@ BEGIN
     END LOOP;
     FOR keyword IN SELECT name, type::regtype::text FROM howdah.clock_keywords() LOOP
         definition := regexp_replace(
-            definition, format('\(howdah\."%s"\(\)\)::%s', keyword.name, regexp_replace(keyword.type, '^\w+', '\&(\\(\\d\\))?')),
+            definition, format('(?:\(howdah\."%1$s"\(\)\)|howdah\."%1$s"\(\))::%2$s', keyword.name,
+                               regexp_replace(keyword.type, '^\w+', '\&(\\(\\d\\))?')),
             upper(keyword.name) || '\1', 'g');
     END LOOP;
     RETURN regexp_replace(replace(definition, 'howdah."current_timestamp"()', 'CURRENT_TIMESTAMP'),

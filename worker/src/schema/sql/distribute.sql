@@ -196,7 +196,7 @@ BEGIN
         INSERT INTO howdah.shards VALUES (shell, s.id, name::regclass, s.min_hash, s.max_hash);
         PERFORM howdah.tie('pg_class', name::regclass, 'pg_class', shell);
     END LOOP;
-    PERFORM howdah.on_shards(shell, howdah.table_grants(shell, howdah.model_shard(shell))) WHERE shards <> '[]';
+    PERFORM howdah.grant_to_newcomers(shell) WHERE shards <> '[]';
 END $$;
 
 -- Records the tables of a plan.

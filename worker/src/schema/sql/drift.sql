@@ -1,5 +1,17 @@
 -- How a group's shards differ from their shell. This shares no code with the reconciler, whose work it checks.
 
+-- A group that joined later never had the columns that were dropped before. A shard must have its own shell's numbers.
+CREATE FUNCTION howdah.column_rank(shell oid, number int2) RETURNS bigint LANGUAGE sql STABLE
+RETURN number - (SELECT count(*) FROM pg_attribute WHERE attrelid = shell AND attisdropped AND attnum < number);
+
+-- Shards, and the shells of a group that joined later, are made from printed definitions. Parsing one again drops needless
+-- parentheses, as printing it in the pretty form does, and moves the cast of an IN list to its items.
+CREATE FUNCTION howdah.as_first_parsed(definition text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN regexp_replace(howdah.as_written(definition),
+                          '(::character varying(?:\(\d+\))?)(?:::text(?=[],])|(\])::text\[\])', '\1\2', 'g');
+END $$;
+
 -- What a shell or one of its shards is like, in words that are the same for both and in every group.
 CREATE FUNCTION howdah.traits(relation regclass, shell regclass) RETURNS SETOF text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -19,7 +31,7 @@ BEGIN
                            FROM aclexplode(coalesce(relacl, acldefault('r', relowner)))))
     FROM pg_class WHERE oid = relation
     UNION
-    SELECT unnest(concat_ws(' ', 'column', attnum, attname, format_type(atttypid, atttypmod),
+    SELECT unnest(concat_ws(' ', 'column', howdah.column_rank(shell, attnum), attname, format_type(atttypid, atttypmod),
                             'collation ' || nullif(attcollation, 0)::regcollation, CASE WHEN attnotnull THEN 'not null' END,
                             'generated ' || nullif(attgenerated::text, ''), 'storage ' || attstorage::text,
                             'compression ' || nullif(attcompression::text, ''), 'statistics ' || nullif(attstattarget, -1),
@@ -29,12 +41,13 @@ BEGIN
     FROM pg_attribute WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped
     UNION
     -- Shards draw from no sequence.
-    SELECT format('default %s of column %s', howdah.as_written(expression), adnum)
-    FROM pg_attrdef, pg_get_expr(adbin, adrelid) expression
+    SELECT format('default %s of column %s', howdah.as_first_parsed(expression), howdah.column_rank(shell, adnum))
+    FROM pg_attrdef, pg_get_expr(adbin, adrelid, true) expression
     WHERE adrelid = relation AND expression !~ 'nextval\(|howdah\.no_sequence\('
     UNION
     -- A failed concurrent build may leave an invalid index anywhere, but that of a partitioned table only lacks partitions.
-    SELECT concat_ws(' ', 'index', replace(replace(pg_get_indexdef(indexrelid), ' ON ONLY ', ' ON '), own, shown),
+    SELECT concat_ws(' ', 'index', howdah.as_first_parsed(
+                         replace(replace(pg_get_indexdef(indexrelid, 0, true), ' ON ONLY ', ' ON '), own, shown)),
                      CASE WHEN NOT indisvalid THEN 'invalid' END, 'partition of ' || howdah.name_of(inhparent),
                      CASE WHEN indisclustered THEN 'clustered' END, CASE WHEN indisreplident THEN 'identifying' END)
     FROM pg_index LEFT JOIN pg_inherits ON inhrelid = indexrelid
@@ -46,8 +59,8 @@ BEGIN
     UNION
     -- A shard's foreign key refers to the shard that has the same id, and a pending one is the shell's alone.
     SELECT concat_ws(' ', 'constraint', conname,
-                     replace(CASE contype WHEN 'c' THEN howdah.as_written(pg_get_constraintdef(c.oid))
-                                          ELSE pg_get_constraintdef(c.oid) END,
+                     replace(CASE contype WHEN 'f' THEN pg_get_constraintdef(c.oid)
+                                          ELSE howdah.as_first_parsed(pg_get_constraintdef(c.oid, true)) END,
                              format('REFERENCES %s(', c.confrelid::regclass),
                              format('REFERENCES %s(', coalesce(target.relation, c.confrelid)::regclass)),
                      (SELECT 'disabled' FROM pg_trigger WHERE (tgconstraint, tgrelid) = (c.oid, c.conrelid) AND tgenabled = 'D'
@@ -57,12 +70,13 @@ BEGIN
     WHERE c.conrelid = traits.relation AND contype IN ('c', 'f', 'p', 'u', 'x') AND conname <> 'howdah_hash'
       AND (contype <> 'f' OR c.conrelid <> shell OR howdah.enforcement(c) <> 'pending')
     UNION
-    SELECT concat_ws(' ', 'trigger', howdah.as_written(replace(pg_get_triggerdef(oid), own, shown)),
+    SELECT concat_ws(' ', 'trigger', howdah.as_first_parsed(replace(pg_get_triggerdef(oid, true), own, shown)),
                      CASE WHEN howdah.is_distributed(shell) THEN 'in state ' || tgenabled::text END)
     FROM pg_trigger WHERE tgrelid = relation AND tgtype & 1 = 1 AND NOT tgisinternal AND NOT howdah.is_own_function(tgfoid)
     UNION
     SELECT concat_ws(' ', 'policy', polname, polcmd, polpermissive, polroles::regrole[],
-                     howdah.as_written(pg_get_expr(polqual, polrelid)), howdah.as_written(pg_get_expr(polwithcheck, polrelid)))
+                     howdah.as_first_parsed(pg_get_expr(polqual, polrelid, true)),
+                     howdah.as_first_parsed(pg_get_expr(polwithcheck, polrelid, true)))
     FROM pg_policy WHERE polrelid = relation;
 END $$;
 CALL howdah.make_exact('howdah.traits');

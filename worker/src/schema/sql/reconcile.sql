@@ -66,7 +66,7 @@ BEGIN
             EXECUTE format('ALTER TABLE %s SET SCHEMA %I', s.shard::regclass,
                            howdah.ensure_shard_schema(shell, s.id, namespace));
         END LOOP;
-        PERFORM howdah.on_shards(shell, howdah.table_grants(shell, model.oid));
+        PERFORM howdah.grant_to_newcomers(shell);
     END IF;
 END $$;
 

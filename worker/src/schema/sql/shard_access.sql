@@ -36,6 +36,18 @@ BEGIN
           AND have.oid = (SELECT relnamespace FROM pg_class WHERE oid = shard));
 END $$;
 
+-- For shards that have just entered their schemas. Some of those may be left from earlier tables and others new, so the
+-- model does not stand for all.
+CREATE FUNCTION howdah.grant_to_newcomers(shell oid) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM howdah.on_shards(shell, howdah.table_grants(shell, howdah.model_shard(shell)));
+    PERFORM howdah.execute(howdah.table_grants(shell, s.shard))
+    FROM howdah.shards s JOIN pg_class c ON c.oid = s.shard JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE s.relation = shell AND n.nspacl IS DISTINCT FROM (
+        SELECT nspacl FROM pg_class model JOIN pg_namespace own ON own.oid = model.relnamespace
+        WHERE model.oid = howdah.model_shard(shell));
+END $$;
+
 CREATE FUNCTION howdah.column_grants(shell oid, shard oid) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
