@@ -1,5 +1,5 @@
-//! The fault harness. `HOWDAH_FAULTS` and `HOWDAH_SEED` choose more and other faults, and `HOWDAH_STANDBYS` and
-//! `HOWDAH_FULL_DISK` more kinds.
+//! The fault harness. `HOWDAH_FAULTS` and `HOWDAH_SEED` choose more and other faults, and `HOWDAH_STANDBYS`,
+//! `HOWDAH_FULL_DISK` and `HOWDAH_MOVES` more kinds.
 
 use howdah_integration_tests::faults::{Blow, Equipment, Fault, Harm, STEPS, Trial};
 use howdah_integration_tests::number_from_environment;
@@ -12,7 +12,9 @@ const SHORT_RUN: u64 = 6;
 fn survive(choose: impl FnOnce(Equipment, &mut StdRng) -> Vec<Fault>) {
     let seed = number_from_environment("HOWDAH_SEED", 1);
     let standbys = number_from_environment("HOWDAH_STANDBYS", 0) as u32;
-    let equipment = Equipment { standbys, has_small_disks: number_from_environment("HOWDAH_FULL_DISK", 0) > 0 };
+    let is_set = |name| number_from_environment(name, 0) > 0;
+    let equipment =
+        Equipment { standbys, has_small_disks: is_set("HOWDAH_FULL_DISK"), has_moves: is_set("HOWDAH_MOVES") };
     let faults = choose(equipment, &mut StdRng::seed_from_u64(seed));
     Trial::conduct(seed, equipment, async |mut trial| {
         for fault in faults {

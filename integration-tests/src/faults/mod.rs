@@ -11,7 +11,7 @@ pub use plan::{Blow, Equipment, Fault, Harm, STEPS};
 pub use residue::await_tidiness;
 
 use crate::load::{Load, Record, Workload};
-use crate::workloads::{Bank, Gather, ListAppend, Migrations, Set};
+use crate::workloads::{Bank, Gather, ListAppend, Migrations, Moves, Set};
 use crate::{Cluster, ClusterOptions};
 use comfy_table::{Table, presets};
 use inflict::Saboteur;
@@ -77,9 +77,13 @@ impl Trial {
         let cluster = Cluster::start_in(scratch, options).await;
         let mut saboteur = Saboteur::new(cluster, StdRng::seed_from_u64(seed)).await;
         let (mut frequent, mut occasional) = (Load::new(saboteur.random.random()), Load::new(saboteur.random.random()));
-        let cheap: [Arc<dyn Workload>; 3] =
-            [Arc::new(Bank::default()), Arc::new(Set::default()), Arc::new(ListAppend::default())];
-        let costly: [Arc<dyn Workload>; 2] = [Arc::new(Gather), Arc::new(Migrations::default())];
+        let mut cheap: Vec<Arc<dyn Workload>> = vec![Arc::new(Bank::default()), Arc::new(Set::default())];
+        let mut costly: Vec<Arc<dyn Workload>> = vec![Arc::new(Gather), Arc::new(Migrations::default())];
+        // What list-append may see depends on which keys share a group.
+        match equipment.has_moves {
+            true => costly.push(Arc::new(Moves)),
+            false => cheap.push(Arc::new(ListAppend::default())),
+        }
         let workloads = [&cheap[..], &costly].concat();
         for workload in &workloads {
             workload.set_up(&saboteur.cluster).await;

@@ -52,12 +52,14 @@ pub enum Harm {
     FillDisk,
 }
 
-/// What the cluster has that allows more harms.
+/// What a cluster has beyond the usual.
 #[derive(Clone, Copy, Default)]
 pub struct Equipment {
     /// In each group.
     pub standbys: u32,
     pub has_small_disks: bool,
+    /// Its shards are moved and split meanwhile.
+    pub has_moves: bool,
 }
 
 const OF_ANY_DAEMON: [Harm; 4] = [Harm::Kill, Harm::Pause, Harm::Isolate, Harm::Split];

@@ -34,6 +34,13 @@ async fn a_group_makes_the_best_of_the_standbys_that_it_has() {
         command.extend(["--zone".into(), zone.into()]);
     }
     cluster.restart_the_dead().await;
+    eventually("the first worker is the primary", async || {
+        if cluster.primaries().await != [FIRST] {
+            cluster.administer(&["switchover", FIRST]).await?;
+        }
+        Ok(())
+    })
+    .await;
     await_group(&cluster, FIRST, &[FAR]).await;
     let zones = "SELECT noderack FROM pg_dist_node ORDER BY noderole, noderack";
     assert_eq!(cluster.connect().await.execute(zones).await.lines(), ["east", "east", "west"]);

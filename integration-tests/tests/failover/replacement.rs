@@ -6,7 +6,7 @@ use howdah_common::process::{self, Signal};
 use howdah_integration_tests::faults::await_tidiness;
 use howdah_integration_tests::load::{Load, Workload};
 use howdah_integration_tests::workloads::{Bank, Business, Set};
-use howdah_integration_tests::{Cluster, eventually};
+use howdah_integration_tests::{Cluster, Connection, eventually};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -99,8 +99,8 @@ async fn a_dead_primary_is_replaced_and_rejoins(cluster: &mut Cluster, load: &Lo
 async fn reads_may_go_to_standbys(cluster: &Cluster) {
     let (_, standby) = home(cluster).await;
     let mut session = cluster.connect().await;
-    let read = "SELECT pg_is_in_recovery(), count(*) FROM diary";
-    let await_standby = async |session: &mut howdah_integration_tests::Connection, expected: &str| {
+    let read = "SELECT current_setting('in_hot_standby'), count(*) FROM diary";
+    let await_standby = async |session: &mut Connection, expected: &str| {
         eventually("a standby answers", async || {
             let answer = session.execute(read).await.lines();
             anyhow::ensure!(answer == [expected], "{answer:?}");
@@ -108,27 +108,27 @@ async fn reads_may_go_to_standbys(cluster: &Cluster) {
         })
         .await;
     };
-    assert_eq!(session.execute(read).await.lines(), ["f|2"]);
+    assert_eq!(session.execute(read).await.lines(), ["off|2"]);
     session.execute("SET howdah.max_replica_staleness = '1h'").await;
-    await_standby(&mut session, "t|2").await;
-    assert_eq!(session.execute(&format!("BEGIN; {read}; COMMIT")).await.lines(), ["f|2"]);
+    await_standby(&mut session, "on|2").await;
+    assert_eq!(session.execute(&format!("BEGIN; {read}; COMMIT")).await.lines(), ["off|2"]);
 
     let mut behind = cluster.await_postgres(&standby).await;
     behind.execute("SELECT pg_wal_replay_pause()").await;
     session.execute("INSERT INTO diary (body) VALUES ('late')").await;
-    await_standby(&mut session, "t|2").await;
+    await_standby(&mut session, "on|2").await;
     session.execute("SET howdah.max_replica_staleness = '1ms'").await;
-    assert_eq!(session.execute(read).await.lines(), ["f|3"]);
+    assert_eq!(session.execute(read).await.lines(), ["off|3"]);
     behind.execute("SELECT pg_wal_replay_resume()").await;
-    await_standby(&mut session, "t|3").await;
+    await_standby(&mut session, "on|3").await;
 
     // However stale it may be, a read sees the schema that it was planned for.
     session.execute("SET howdah.max_replica_staleness = '1h'").await;
     behind.execute("SELECT pg_wal_replay_pause()").await;
     session.execute("DROP TABLE diary; CREATE TABLE diary ()").await;
-    assert_eq!(session.execute(read).await.lines(), ["f|0"]);
+    assert_eq!(session.execute(read).await.lines(), ["off|0"]);
     behind.execute("SELECT pg_wal_replay_resume()").await;
-    await_standby(&mut session, "t|0").await;
+    await_standby(&mut session, "on|0").await;
     process::signal(&cluster.postgres_pids(&standby), Signal::SIGKILL);
     assert_eq!(session.value("SELECT count(*) FROM diary").await, "0");
 }

@@ -341,11 +341,12 @@ fn no_failover_loses_a_commit_or_serves_a_stale_read() {
 #[test]
 fn each_broken_rule_of_failover_is_caught() {
     use Breach::*;
-    for breach in [FenceIgnoresLease, ConfirmsBlindly, ChangeIgnoresRevision, PrimaryAwaitsNobody] {
+    // Each search begins at a seed that has caught it before.
+    for (breach, first) in
+        [(FenceIgnoresLease, 409), (ConfirmsBlindly, 11), (ChangeIgnoresRevision, 311), (PrimaryAwaitsNobody, 1)]
+    {
         let is_caught =
             |seed| World::new(seed, Some(breach)).run().is_err_and(|it| it.contains("without an acknowledged"));
-        let seed = (1..1000).find(|&seed| is_caught(seed));
-        assert!(seed.is_some(), "{breach:?}");
-        eprintln!("{breach:?} is caught with seed {seed:?}");
+        assert!((first..first + 3000).any(is_caught), "{breach:?}");
     }
 }

@@ -26,7 +26,7 @@ pub struct Member {
 
 struct Promises {
     leased_until: Instant,
-    has_met_primary: bool,
+    first_grant: Option<Instant>,
     /// Its data is missing, foreign or being replaced.
     lacks_data: bool,
     handover: Handover,
@@ -75,7 +75,7 @@ impl Member {
         let promises = Promises {
             // An earlier run may have granted one.
             leased_until: Instant::now() + group.policy.failure_timeout,
-            has_met_primary: false,
+            first_grant: None,
             lacks_data: system_id != group.system_id,
             handover: Handover::None,
             lineage,
@@ -125,7 +125,7 @@ impl Member {
             is_of_use && group.term == term && !group.is_deposed() && self.part_in(&group) == Part::Standby;
         if is_granted {
             promises.leased_until = promises.leased_until.max(Instant::now() + duration);
-            promises.has_met_primary = true;
+            promises.first_grant.get_or_insert_with(Instant::now);
         }
         is_granted
     }
@@ -136,7 +136,8 @@ impl Member {
         Report {
             revision: group.revision,
             is_healthy: !promises.lacks_data,
-            has_met_primary: promises.has_met_primary,
+            // The leader may not have heard yet from a primary that has only just come up.
+            has_met_primary: promises.first_grant.is_some_and(|first| first.elapsed() >= group.policy.failure_timeout),
             is_fenced: group.is_deposed() && Instant::now() >= promises.leased_until,
             handover: promises.handover.into(),
             ..Report::default()
