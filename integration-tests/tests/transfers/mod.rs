@@ -27,9 +27,10 @@ async fn in_background(cluster: &Cluster, sql: String) -> JoinHandle<Answer> {
     tokio::spawn(async move { session.execute(&sql).await })
 }
 
-async fn await_loaded_replicas(cluster: &Cluster, count: usize) {
+async fn await_loaded_replicas(cluster: &Cluster, job: &JoinHandle<Answer>, count: usize) {
     let mut behind = [cluster.await_postgres("worker-1").await, cluster.await_postgres("worker-2").await];
     eventually("the replicas have their snapshots", async || {
+        assert!(!job.is_finished(), "the job has ended");
         let mut loaded = 0;
         for worker in &mut behind {
             loaded += worker.try_execute("SELECT FROM howdah.replicas WHERE position > 0").await?.rows.len();
@@ -46,7 +47,7 @@ async fn write_during(twins: &Twins, both: &mut Comparison, round: u32, call: St
     let mut holder = twins.connect().await;
     holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ\nSELECT count(*) FROM ranks").await;
     let job = in_background(&twins.cluster, call).await;
-    await_loaded_replicas(&twins.cluster, replicas).await;
+    await_loaded_replicas(&twins.cluster, &job, replicas).await;
     both.execute(&include_str!("writes.sql").replace("{n}", &round.to_string())).await;
     holder
         .execute(&format!("TABLE ranks\nINSERT INTO ranks SELECT k, -{round} FROM generate_series(100, 120) k"))
@@ -130,7 +131,7 @@ async fn a_move_outlasts_ddl_and_refuses_what_it_cannot_do() {
     // A table that joins the co-location in the middle must come along, and the copy must block no DROP.
     holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; TABLE shared").await;
     let job = in_background(&cluster, call.clone()).await;
-    await_loaded_replicas(&cluster, 1).await;
+    await_loaded_replicas(&cluster, &job, 1).await;
     assert_eq!(session.error(&call).await.message, "another job is already moving these rows");
     for ddl in [
         "ALTER TABLE t DROP m; DROP TYPE mood",
@@ -138,7 +139,7 @@ async fn a_move_outlasts_ddl_and_refuses_what_it_cannot_do() {
         "CREATE TABLE u AS TABLE t; SELECT create_distributed_table('u', 'k', colocate_with => 't')",
     ] {
         session.execute(ddl).await;
-        await_loaded_replicas(&cluster, 1).await;
+        await_loaded_replicas(&cluster, &job, 1).await;
         session.execute("UPDATE t SET k = k").await;
     }
     holder.execute("COMMIT").await;

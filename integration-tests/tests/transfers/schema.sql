@@ -31,7 +31,7 @@ SELECT create_distributed_table(name, 'tenant', colocate_with => 'tenants') FROM
 SELECT create_distributed_function('spent(int)', 'who', colocate_with => 'tenants')
 SELECT create_global_index('orders', 'id', 'orders_by_id')
 INSERT INTO plans VALUES ('free'), ('paid'), ('doomed')
-INSERT INTO tenants SELECT n, n || '@example.org', CASE WHEN n % 9 = 0 THEN 'doomed' ELSE 'free' END, repeat(md5(n::text), 200), '{calm}', ROW(n, E'a\tb\\c"') FROM generate_series(1, 60) n
+INSERT INTO tenants SELECT n, n || '@example.org', CASE WHEN n % 9 = 0 THEN 'doomed' ELSE 'free' END, repeat(md5(n::text), 200), '{calm}', ROW(n, E'a\tb\\c"')::pair FROM generate_series(1, 60) n
 INSERT INTO orders (tenant, id, total) SELECT 1 + n % 60, n, n % 17 - 1 FROM generate_series(1, 300) n
 INSERT INTO "odd ""one""".notes SELECT n % 20, repeat(E'line\n\\', 700), point(n % 2, 0.1), '{"a" : 1}', 1 / 3::float8, '1 mon -2 sec' FROM generate_series(1, 80) n
 INSERT INTO visits SELECT n, '2024-12-30'::date + n % 4, n FROM generate_series(1, 60) n
