@@ -45,12 +45,12 @@ async fn await_loaded_replicas(cluster: &Cluster, job: &JoinHandle<Answer>, coun
 /// transaction then writes too.
 async fn write_during(twins: &Twins, both: &mut Comparison, round: u32, call: String, replicas: usize) -> Answer {
     let mut holder = twins.connect().await;
-    holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ\nSELECT count(*) FROM ranks").await;
+    holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM ranks").await;
     let job = in_background(&twins.cluster, call).await;
     await_loaded_replicas(&twins.cluster, &job, replicas).await;
     both.execute(&include_str!("writes.sql").replace("{n}", &round.to_string())).await;
     holder
-        .execute(&format!("TABLE ranks\nINSERT INTO ranks SELECT k, -{round} FROM generate_series(100, 120) k"))
+        .execute(&format!("TABLE ranks; INSERT INTO ranks SELECT k, -{round} FROM generate_series(100, 120) k"))
         .await;
     assert!(!job.is_finished());
     holder.execute("COMMIT").await;
@@ -90,7 +90,7 @@ async fn every_kind_of_table_keeps_its_rows_and_rules() {
     let distribute = "SELECT create_distributed_table_concurrently('latecomers', 'tenant', colocate_with => 'tenants')";
     write_during(&twins, &mut both, 5, distribute.into(), 2).await;
     assert_eq!(admin.value("SELECT shard_count FROM citus_tables WHERE table_name::text = 'latecomers'").await, "6");
-    both.assert_same("INSERT INTO latecomers VALUES (0, 0, 'name 50')\nSELECT count(*) FROM pg_publication").await;
+    both.assert_same("INSERT INTO latecomers VALUES (0, 0, 'name 50'); SELECT count(*) FROM pg_publication").await;
     await_tidiness(&twins.cluster).await;
     assert_sound(twins.cluster.url()).await;
 }

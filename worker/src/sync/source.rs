@@ -10,11 +10,14 @@ use futures::FutureExt;
 use howdah_common::failpoint;
 use howdah_proto::sync::{Feed, Following, LocateRequest, Publication, Replica, Rows, SnapshotRequest, Table};
 use std::collections::BTreeMap;
+use std::time::Duration;
 use tokio_postgres::types::{PgLsn, Type};
 use tonic::Streaming;
 
 /// The slot and the publication of a feed have this name and its id.
 pub const PREFIX: &str = "howdah_sync_";
+
+const WRITER_POLL: Duration = Duration::from_millis(20);
 
 struct FeedTable {
     name: String,
@@ -55,8 +58,22 @@ pub async fn drop_slot(client: &AdminClient<'_>, slot: &str) -> Result<(), Setba
 pub async fn publish(worker: &Worker, replica: &Replica) -> Result<Publication, Setback> {
     let client = worker.admin.connect(&replica.database).await?;
     drop_slot(&client, &format!("{PREFIX}{}", replica.id)).await?;
-    let publish = "SELECT howdah.publish($1::jsonb)::text";
-    let tables = client.query_typed_one(publish, &[(&replica.description, Type::TEXT)]).await?.get(0);
+    let begin = "SELECT howdah.begin_feed($1::jsonb)::text";
+    let tables = client.query_typed_one(begin, &[(&replica.description, Type::TEXT)]).await?.get(0);
+    drop(client);
+    let id = i64::from(replica.id);
+    let mut writers: Option<Vec<String>> = None;
+    let client = loop {
+        let client = worker.admin.connect(&replica.database).await?;
+        let query = "SELECT ARRAY(SELECT w FROM howdah.unaware_writers($1) w WHERE $2 IS NULL OR w = ANY ($2))";
+        let left = client.query_typed_one(query, &[(&id, Type::INT8), (&writers, Type::TEXT_ARRAY)]).await?;
+        if writers.insert(left.get(0)).is_empty() {
+            break client;
+        }
+        drop(client);
+        tokio::time::sleep(WRITER_POLL).await;
+    };
+    client.query_typed("SELECT howdah.publish($1)", &[(&id, Type::INT8)]).await?;
     failpoint::reach("sync-after-publish");
     Ok(Publication { tables, bytes: tables_of(&client, replica).await?.iter().map(|it| it.bytes as u64).sum() })
 }

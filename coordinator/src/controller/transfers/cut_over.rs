@@ -87,7 +87,9 @@ impl Attempts {
             let began = Instant::now();
             let outcome = attempt(coordinator, &transfer, &ends, patience).await;
             let took = began.elapsed();
-            tracing::debug!(transfer = %transfer.id(), ?took, succeeded = outcome.is_ok(), "tried to cut over");
+            if let Err(Failure::Passing(cause)) = &outcome {
+                tracing::debug!(transfer = %transfer.id(), ?took, cause, "did not cut over");
+            }
             // Clients that were held back go first.
             sleep(took.min(LEAST_PATIENCE)).await;
             drop(turn);
@@ -133,6 +135,7 @@ async fn attempt(
         replies.message()
     });
     try_join_all(close).await?;
+    let paused = Instant::now();
     failpoint::reach("cut-over-after-pause");
 
     let feeds: Vec<_> = ends.targets.iter().map(|target| target.replica.id.to_string()).collect();
@@ -145,9 +148,11 @@ async fn attempt(
         (group, Call::internal("SELECT howdah.fence($1)").bind(quote::array(feeds)))
     };
     executor.call_each(groups.iter().map(fence).collect()).await?;
+    let fenced = paused.elapsed();
     failpoint::reach("cut-over-after-fence");
     let catch_up = targets.iter_mut().zip(&ends.targets).map(|(it, end)| it.catch_up(ReplicaId { id: end.replica.id }));
     let positions = try_join_all(catch_up).await?;
+    let caught_up = paused.elapsed();
     failpoint::reach("cut-over-after-catch-up");
 
     if let Some(shard) = ends.shard {
@@ -165,8 +170,10 @@ async fn attempt(
         _ => schema::install_code(&mut executor, &Vec::from_iter(ends.targets.iter().map(|it| it.group))).await?,
     }
     executor.change_schema(vec![Change::CutOver(transfer.clone())]);
+    let adopted = paused.elapsed();
     failpoint::reach("cut-over-before-commit");
     executor.commit().await?;
+    tracing::info!(transfer = %transfer.id(), ?fenced, ?caught_up, ?adopted, committed = ?paused.elapsed(), "cut over");
     failpoint::reach("cut-over-after-commit");
 
     let schema_version = coordinator.view().schema_version.0;

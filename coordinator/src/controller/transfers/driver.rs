@@ -6,7 +6,7 @@ use crate::Coordinator;
 use anyhow::Context;
 use futures::future::try_join_all;
 use howdah_catalog::jobs::Command;
-use howdah_common::catalog::Distribution;
+use howdah_common::catalog::{Catalog, Distribution};
 use howdah_common::ids::GroupId;
 use howdah_common::jobs::{Goal, Transfer, TransferState};
 use howdah_proto::sync::{Keeping, Progress, Replica, Stage};
@@ -71,7 +71,12 @@ pub async fn run(coordinator: Arc<Coordinator>, transfer: Transfer, bandwidth: O
 
 impl Driver {
     async fn advance(&mut self) -> anyhow::Result<()> {
-        let Some(mut ends) = self.ends() else {
+        let catalog = self.coordinator.view();
+        // After its cut-over it would take its new place for its source.
+        if self.transfer.is_pending() && !catalog.jobs.pending().any(|pending| pending.id() == self.transfer.id()) {
+            return Ok(());
+        }
+        let Some(mut ends) = self.ends(&catalog) else {
             return self.end(TransferState::Failed("its shard or its database no longer exists".into())).await;
         };
         let database = self.database_name().await?;
@@ -102,11 +107,11 @@ impl Driver {
         }
     }
 
-    fn ends(&self) -> Option<Ends> {
-        let (catalog, order) = (self.coordinator.view(), &self.transfer.order);
+    fn ends(&self, catalog: &Catalog) -> Option<Ends> {
+        let order = &self.transfer.order;
         let is_copied = |table: &Distribution| matches!(table, Distribution::Sharded { colocation, .. } if *colocation == order.colocation);
         let has_use = self.transfer.is_pending() || catalog.database(order.database).tables.values().any(is_copied);
-        Ends::of(&self.transfer, &catalog).filter(|_| has_use)
+        Ends::of(&self.transfer, catalog).filter(|_| has_use)
     }
 
     async fn end(&self, state: TransferState) -> anyhow::Result<()> {

@@ -10,16 +10,19 @@ RETURN (SELECT indexrelid FROM pg_index
 -- Describes one table of a feed, and makes its log tell enough. Publishing it otherwise would fail its users' updates.
 CREATE FUNCTION howdah.prepare_store(wanted jsonb, shell regclass, store oid) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
-    c pg_class := (SELECT c FROM pg_class c WHERE oid = store);
-    index oid := howdah.identifying_index(c);
-    -- A row that changes pieces has to bring its large values along.
-    logs_whole_rows boolean := index IS NULL OR c.relreplident IN ('n', 'f')
-                               OR wanted -> 'is_divided' = 'true' AND c.reltoastrelid <> 0;
-    is_unlogged boolean := c.relpersistence = 'u' OR howdah.stored_columns(store) = '{}' OR logs_whole_rows
-        AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = store AND attgenerated = 'v' AND NOT attisdropped);
+    c pg_class;
+    index oid;
+    logs_whole_rows boolean;
+    is_unlogged boolean;
 BEGIN
+    EXECUTE format('LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE', store::regclass);
+    SELECT * INTO c FROM pg_class WHERE oid = store;
+    index := howdah.identifying_index(c);
+    -- A row that changes pieces has to bring its large values along.
+    logs_whole_rows := index IS NULL OR c.relreplident IN ('n', 'f') OR wanted -> 'is_divided' = 'true' AND c.reltoastrelid <> 0;
+    is_unlogged := c.relpersistence = 'u' OR howdah.stored_columns(store) = '{}' OR logs_whole_rows
+        AND EXISTS (SELECT FROM pg_attribute WHERE attrelid = store AND attgenerated = 'v' AND NOT attisdropped);
     IF c.relkind = 'r' AND logs_whole_rows AND NOT is_unlogged AND c.relreplident <> 'f' THEN
-        EXECUTE format('LOCK TABLE ONLY %s', store::regclass);
         INSERT INTO howdah.identities VALUES (store, c.relreplident) ON CONFLICT DO NOTHING;
         UPDATE pg_class SET relreplident = 'f' WHERE oid = store;
     END IF;
@@ -45,7 +48,7 @@ BEGIN
 END $$;
 
 -- Starts a feed anew. It returns the tables, with parents before their partitions and the entries last.
-CREATE FUNCTION howdah.publish(wanted jsonb) RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION howdah.begin_feed(wanted jsonb) RETURNS jsonb LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     own bigint := wanted ->> 'id';
     own_colocation bigint := wanted ->> 'colocation';
@@ -68,15 +71,30 @@ BEGIN
             || ARRAY(SELECT howdah.prepare_store(wanted, entries, entries) FROM howdah.entry_tables(own_colocation) entries
                      WHERE wanted ->> 'entries' <> '{}'));
     END IF;
-    EXECUTE concat('CREATE PUBLICATION howdah_sync_', own, ' FOR TABLE ' || (
-                       SELECT string_agg(format('ONLY %s', store::regclass), ', ')
-                       FROM jsonb_to_recordset(tables) t (store oid, has_rows boolean, is_unlogged boolean)
-                       WHERE has_rows AND NOT is_unlogged),
-                   CASE WHEN current_setting('server_version_num')::int >= 180000
-                        THEN ' WITH (publish_generated_columns = stored)' END);
     INSERT INTO howdah.feeds VALUES (own, own_colocation, wanted, tables);
     UPDATE howdah.last_replica SET id = own;
     RETURN tables;
+END $$;
+
+-- The transactions that may not have noticed that these tables now log whole rows. Waiting for them to end stops nobody,
+-- as the lock of an ALTER TABLE would.
+CREATE FUNCTION howdah.unaware_writers(own bigint) RETURNS SETOF text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY
+    SELECT l.virtualtransaction FROM howdah.feed_tables(own) JOIN howdah.identities USING (store)
+    JOIN pg_locks l ON l.relation = store JOIN pg_database d ON d.oid = l.database AND d.datname = current_database()
+    WHERE l.mode = 'RowExclusiveLock' AND l.pid IS NOT NULL;
+END $$;
+
+CREATE FUNCTION howdah.publish(own bigint) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.begin_sync_change();
+    PERFORM FROM howdah.feeds WHERE id = own FOR SHARE;
+    EXECUTE concat('CREATE PUBLICATION howdah_sync_', own, ' FOR TABLE ' || (
+                       SELECT string_agg(format('ONLY %s', store::regclass), ', ') FROM howdah.feed_tables(own) WHERE NOT is_unlogged),
+                   CASE WHEN current_setting('server_version_num')::int >= 180000
+                        THEN ' WITH (publish_generated_columns = stored)' END);
+    UPDATE howdah.last_replica SET id = own;
 END $$;
 
 -- Lets the helpers treat the tables of a replica's plan as distributed, until howdah.unregister in the same transaction.

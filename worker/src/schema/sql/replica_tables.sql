@@ -49,7 +49,7 @@ BEGIN
     WHERE howdah.is_reference(tgrelid) GROUP BY tgrelid ORDER BY tgrelid;
 END $$;
 
--- `tables` is what howdah.publish returned at the source.
+-- `tables` is what howdah.begin_feed returned at the source.
 CREATE FUNCTION howdah.build_replica(wanted jsonb, tables jsonb) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -138,7 +138,9 @@ BEGIN
                          LATERAL (SELECT t.ctid FROM ONLY %1$s t WHERE %4$s AND %s = o.line LIMIT o.rows) found))
                 RETURNING NULL::bigint AS n',
                store, string_agg(value, ', ' ORDER BY n), old_rows,
-               CASE WHEN is_entries THEN 't.hash = o.first::int' ELSE format('hashtext(%s) = hashtext(o.line)', stored_line) END,
+               -- The source's table and this one also hold the entries of other shards.
+               CASE WHEN is_entries THEN 't.hash = o.first::int AND ' || filter
+                    ELSE format('hashtext(%s) = hashtext(o.line)', stored_line) END,
                stored_line)
            ELSE format('DELETE FROM ONLY %s t USING %s WHERE %s RETURNING o.n%s', store, old_rows,
                (SELECT string_agg(format(k.equality, format('t.%I', c.attname), c.value), ' AND ')

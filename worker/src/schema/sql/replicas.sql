@@ -76,12 +76,21 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION howdah.drop_feed(own bigint) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION howdah.drop_feed(own bigint) RETURNS void LANGUAGE plpgsql SET client_min_messages = warning AS $$
+DECLARE
+    former jsonb := (SELECT tables FROM howdah.feeds WHERE id = own);
 BEGIN
+    -- The lock keeps another feed from beginning to rely on an identity that is being restored.
+    PERFORM howdah.execute(ARRAY[format('LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE', store::regclass)])
+    FROM jsonb_to_recordset(former) t (store oid) JOIN howdah.identities USING (store) JOIN pg_class ON oid = store;
     DELETE FROM howdah.feeds WHERE id = own;
     IF FOUND THEN
-        EXECUTE format('DROP PUBLICATION howdah_sync_%s', own);
-        WITH freed AS (DELETE FROM howdah.identities WHERE store NOT IN (SELECT prrelid FROM pg_publication_rel) RETURNING *)
+        EXECUTE format('DROP PUBLICATION IF EXISTS howdah_sync_%s', own);
+        WITH freed AS (
+            DELETE FROM howdah.identities WHERE store IN (
+                SELECT store FROM jsonb_to_recordset(former) t (store oid)
+                EXCEPT SELECT store FROM howdah.feeds, jsonb_to_recordset(tables) t (store oid))
+            RETURNING *)
         UPDATE pg_class SET relreplident = identity FROM freed WHERE oid = store AND relreplident = 'f';
     END IF;
 END $$;
