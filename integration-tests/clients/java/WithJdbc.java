@@ -16,6 +16,7 @@ import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
 import org.postgresql.PGConnection;
+import org.postgresql.PGResultSetMetaData;
 import org.postgresql.largeobject.LargeObject;
 import org.postgresql.largeobject.LargeObjectManager;
 import org.postgresql.util.PSQLException;
@@ -35,6 +36,7 @@ public final class WithJdbc {
         DriverManager.getConnection(address + "?prepareThreshold=2", login[0], login[1])) {
       batches(connection);
       values(connection);
+      binary(connection, address, login);
       transactions(connection);
       largeObjects(connection);
       metadata(connection.getMetaData());
@@ -82,6 +84,47 @@ public final class WithJdbc {
             about.getColumnTypeName(column),
             about.isNullable(column),
             about.isAutoIncrement(column));
+      }
+    }
+  }
+
+  /** A value in binary holds the ids of its parts' types, which differ between servers. */
+  private static void binary(Connection plain, String address, String[] login) throws SQLException {
+    String types;
+    try (Statement statement = plain.createStatement();
+        ResultSet ids =
+            statement.executeQuery(
+                "SELECT array_to_string('{mood,mood[],parcel,parcel[]}'::regtype[]::oid[], ',')")) {
+      ids.next();
+      types = ids.getString(1);
+    }
+    String options = "?prepareThreshold=-1&binaryTransferEnable=" + types;
+    String columns = "SELECT 'sad'::mood, ?::mood[], ?::parcel, ARRAY[?::parcel]";
+    try (Connection connection =
+            DriverManager.getConnection(address + options, login[0], login[1]);
+        PreparedStatement stored =
+            connection.prepareStatement(
+                "SELECT mood, moods, parcel, parcels FROM orders WHERE tenant_id = ? AND id <= 8");
+        PreparedStatement made = connection.prepareStatement(columns)) {
+      for (int tenant = 1; tenant <= TENANTS; tenant++) {
+        String parcel = "(box,glad," + tenant + ",{sad})";
+        made.setObject(1, "{fine,NULL}", Types.OTHER);
+        made.setObject(2, parcel, Types.OTHER);
+        made.setObject(3, parcel, Types.OTHER);
+        stored.setLong(1, tenant);
+        try (ResultSet found = stored.executeQuery();
+            ResultSet expected = made.executeQuery()) {
+          found.next();
+          expected.next();
+          for (int column = 1; column <= found.getMetaData().getColumnCount(); column++) {
+            byte[] bytes = found.getBytes(column);
+            if (found.getMetaData().unwrap(PGResultSetMetaData.class).getFormat(column) != 1
+                || !Arrays.equals(bytes, expected.getBytes(column))) {
+              throw new SQLException("column " + column + " is not the same value in binary");
+            }
+            System.out.println(bytes.length);
+          }
+        }
       }
     }
   }

@@ -1,4 +1,5 @@
-// node-postgres: a pool, named statements, portals and notifications. It reads users' types only as text.
+// node-postgres: a pool, named statements, portals and notifications.
+// It decodes each value as UTF-8, so of users' types it can read only enums in binary.
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
@@ -26,6 +27,20 @@ async function values(client: pg.PoolClient): Promise<void> {
     fields.map((field) => field.dataTypeID),
   ]);
   show([rows, types.rows]);
+}
+
+async function binary(client: pg.PoolClient): Promise<void> {
+  const word = (value: number): Buffer => Buffer.from(value.toString(16).padStart(8, "0"), "hex");
+  const { rows } = await client.query<{ oid: number }>("SELECT 'mood'::regtype::oid");
+  // One dimension, no NULL, the elements' type, the length and the lower bound, and then the one element.
+  const moods = Buffer.concat([...[1, 0, rows[0]?.oid ?? 0, 1, 1, 4].map(word), Buffer.from("glad")]);
+  const text = "UPDATE orders SET moods = $1 WHERE tenant_id = $2 RETURNING mood, moods[1]";
+  for (const tenant of tenants) {
+    const query = { text, values: [moods, tenant], binary: true };
+    const result = await client.query(query);
+    assert(result.fields.every((field) => field.format === "binary"));
+    show(result.rows);
+  }
 }
 
 async function portals(client: pg.PoolClient): Promise<void> {
@@ -64,7 +79,7 @@ async function transfers(listener: pg.PoolClient): Promise<void> {
 }
 
 const session = await pool.connect();
-for (const step of [values, portals, errors, transfers]) {
+for (const step of [values, binary, portals, errors, transfers]) {
   console.log("#", step.name);
   await step(session);
 }

@@ -1,4 +1,4 @@
-// postgres.js: pipelined prepared statements, streams and notifications. It reads users' types only as text.
+// postgres.js: pipelined prepared statements, streams and notifications. It has no way to ask for users' types in binary.
 
 import assert from "node:assert/strict";
 import { Readable } from "node:stream";

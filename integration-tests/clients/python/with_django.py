@@ -27,6 +27,12 @@ def introspect() -> None:
             print(connection.introspection.get_sequences(cursor, table))
 
 
+def assert_undistributed() -> None:
+    """A function's body can read only such tables."""
+    with connection.cursor() as cursor:
+        cursor.execute("DO $$ BEGIN PERFORM FROM shop_store, shop_product, shop_purchase; END $$")
+
+
 def reload_fixture() -> None:
     with tempfile.TemporaryDirectory() as folder:
         fixture = str(Path(folder, "shop.json"))
@@ -45,4 +51,6 @@ for step in (introspect, *STEPS, reload_fixture):
 for target in ("0002", "0001", "zero"):
     call_command("migrate", "shop", target)
     introspect()
+    if target == "0001":
+        assert_undistributed()
 teardown_databases(databases, verbosity=0)
