@@ -199,7 +199,7 @@ async fn what_cannot_be_done_right_is_refused_and_leaves_nothing() {
         "ALTER TABLE t ADD FOREIGN KEY (n) REFERENCES u",
         "ALTER TABLE u ADD FOREIGN KEY (k) REFERENCES t",
         "ALTER TABLE r ADD FOREIGN KEY (n) REFERENCES t",
-        "CREATE TRIGGER once AFTER UPDATE ON t EXECUTE FUNCTION nothing()",
+        "CREATE TRIGGER once AFTER UPDATE ON t REFERENCING NEW TABLE AS changed EXECUTE FUNCTION nothing()",
         "CREATE TABLE heir () INHERITS (t)",
         "CREATE RULE never AS ON DELETE TO t DO INSTEAD NOTHING",
         "DROP TRIGGER howdah_guard ON t",

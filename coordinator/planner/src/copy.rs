@@ -46,6 +46,7 @@ pub struct CopyIn {
     pub opaque: bool,
     pub has_global_index: bool,
     pub code: CodeEffects,
+    pub firings: crate::Firings,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -146,6 +147,7 @@ pub fn plan_copy(statement: &Statement, context: &Context) -> Result<CopyPlan, P
         defaults,
         references_itself: table.references_itself,
         opaque: table.write_code.opaque,
+        firings: crate::Firings::of_load(table),
         code: CodeEffects {
             reads_clock,
             needs_home_clock: reads_clock,

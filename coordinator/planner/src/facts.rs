@@ -108,6 +108,10 @@ pub(crate) struct Relation {
     pub has_policies: bool,
     /// A policy that applies to the caller reads other tables in the row's shard.
     pub has_local_policies: bool,
+    /// A policy that applies to the caller reads any table.
+    pub policies_read_tables: bool,
+    /// Only those of a distributed table, other than for `TRUNCATE`.
+    pub statement_triggers: Vec<crate::firing::StatementTrigger>,
     /// What reading it runs: policies, or the calls in a view.
     pub read_code: Code,
     /// What writing it runs besides: triggers, checks, defaults and index expressions, and those of its cascades.
@@ -361,6 +365,8 @@ pub(crate) struct Function {
     pub volatile: bool,
     /// It is immutable or compiled, so it is taken to read no table.
     pub self_contained: bool,
+    /// It is stable and seems to read tables, which it does in the snapshot of the statement that calls it.
+    pub reads_as_caller: bool,
     /// Its source mentions something that only the home group has.
     pub needs_home: bool,
     /// It is an operator that could be chosen over a built-in one for built-in operands.

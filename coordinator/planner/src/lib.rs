@@ -10,6 +10,7 @@ mod display;
 mod estimate;
 mod expand;
 mod facts;
+mod firing;
 pub mod hash;
 mod hiding;
 pub mod indexed;
@@ -28,6 +29,7 @@ mod syntax;
 pub use consulted::{Consulted, Consulting};
 pub use copy::{CopyDefault, CopyIn, CopyKey, CopyPlan, plan_copy};
 pub use facts::{CodeEffects, FACTS_SQL, Facts, Needs};
+pub use firing::Firings;
 pub use lift::{Lifting, Shape};
 pub use procedures::plan_call;
 pub use provisions::Provision;
@@ -106,6 +108,9 @@ fn plan_text(statement: &Statement, context: &Context, is_derived: bool) -> Resu
         let Some(expanded) = expand::step(&query, &supplies, &mut types)? else {
             let (step, indexed) = rungs::global_index::plan(&query, &supplies, is_derived)?;
             rewrite::code::check_visitors(&query, indexed.as_ref())?;
+            let firings = Firings::of(&query)?;
+            // A look-up that is of no use begins the statement again.
+            let indexed = indexed.filter(|it| firings.before.is_empty() || matches!(it, indexed::Indexed::Upsert(_)));
             let changes_indexes = rungs::global_index::changes_indexes(&query);
             let is_hidden = rewrite::hides_rows(&query) || query.effects.reads_metadata || query.effects.reads_activity;
             let is_delegated = matches!(step, plan::Step::IfOneShard { .. });
@@ -113,7 +118,7 @@ fn plan_text(statement: &Statement, context: &Context, is_derived: bool) -> Resu
                 && !is_delegated
                 && query.effects.reference_targets.is_empty()
                 && !is_hidden;
-            let mut effects = plan::Effects { changes_indexes, ..query.effects.clone() };
+            let mut effects = plan::Effects { changes_indexes, firings, ..query.effects.clone() };
             rewrite::code::settle(&query, &supplies, &mut effects)?;
             effects.locks_rows |= supplies.has_stages();
             return Ok(Plan {

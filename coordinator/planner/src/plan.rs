@@ -57,6 +57,8 @@ pub struct Effects {
     pub reference_targets: Vec<TableId>,
     /// It may change the entries of a global index, which the coordinator must then apply.
     pub changes_indexes: bool,
+    /// What fires the statement triggers of the distributed tables that it writes.
+    pub firings: crate::Firings,
     /// It may change settings, by `set_config` or through a function whose source does.
     pub settings: Option<SettingChanges>,
     /// It calls `nextval`, `setval`, `currval` or `lastval` in the home group.
@@ -69,6 +71,8 @@ pub struct Effects {
     pub provisions: Vec<crate::Provision>,
     /// It reads `citus_stat_activity` or `citus_lock_waits`, whose rows it provides without waiting for any lock.
     pub reads_activity: bool,
+    /// It calls `pg_reload_conf`, which the other groups must then do too.
+    pub reloads_settings: bool,
     /// A literal such as `'today'` is fixed when the text is parsed, so nothing prepared from it may be reused.
     pub parse_time_literals: bool,
     pub code: crate::CodeEffects,

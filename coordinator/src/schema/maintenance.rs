@@ -1,15 +1,14 @@
-//! Commands that act on a table's storage, and so have to name its shards: `TRUNCATE`, `LOCK`, `VACUUM` and their like.
+//! Commands that act on a table's storage, and so have to name its shards: `TRUNCATE`, `VACUUM` and their like.
 
 use super::calls::{call_all, complete_rows, keyed, marked, run_at_home, run_everywhere, run_scripts};
 use super::reading::{self, deparse, node};
 use super::relations::{self, Kind, NAMED, Relation};
 use super::{change, global_index};
 use crate::executor::{Call, Executor};
-use howdah_common::error::{SqlError, SqlResult, SqlState};
+use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
 use pg_query::protobuf::{
-    ClusterStmt, DropBehavior, LockStmt, RangeVar, ReindexObjectType, ReindexStmt, TruncateStmt, VacuumRelation,
-    VacuumStmt,
+    ClusterStmt, DropBehavior, RangeVar, ReindexObjectType, ReindexStmt, TruncateStmt, VacuumRelation, VacuumStmt,
 };
 use pg_query::{Node, NodeEnum};
 
@@ -17,7 +16,7 @@ use pg_query::{Node, NodeEnum};
 pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateStmt) -> SqlResult<String> {
     let cascades = truncate.behavior() == DropBehavior::DropCascade;
     let reached = format!("howdah.{}({NAMED})", if cascades { "with_referrers" } else { "with_all_partitions" });
-    let names = relations::text_array(&relations::names(reading::relations(&truncate.relations)));
+    let names = listed_names(&truncate.relations);
     let tables = relations::describe_query(executor, &reached, names).await?;
     if !relations::any(&tables, Kind::Distributed) && !relations::any(&tables, Kind::Reference) {
         return run_at_home(executor, text).await;
@@ -48,15 +47,9 @@ pub async fn truncate(executor: &mut Executor, text: &str, truncate: &TruncateSt
     Ok(tag)
 }
 
-pub async fn lock(executor: &mut Executor, text: &str, lock: &LockStmt) -> SqlResult<String> {
-    if !executor.in_block() {
-        let message = "LOCK TABLE can only be used in transaction blocks";
-        return Err(SqlError::raised(SqlState::NO_ACTIVE_SQL_TRANSACTION, message));
-    }
-    let for_shards = |shards: Vec<RangeVar>| {
-        vec![NodeEnum::LockStmt(LockStmt { relations: shards.into_iter().map(range_node).collect(), ..*lock })]
-    };
-    run_on_named(executor, text, reading::relations(&lock.relations), for_shards).await
+/// The names of some relations, as a `text[]`.
+pub fn listed_names(named: &[Node]) -> String {
+    relations::text_array(&relations::names(reading::relations(named)))
 }
 
 pub async fn vacuum(executor: &mut Executor, text: &str, vacuum: &VacuumStmt) -> SqlResult<String> {
@@ -66,7 +59,7 @@ pub async fn vacuum(executor: &mut Executor, text: &str, vacuum: &VacuumStmt) ->
     };
     let tag = run_on_named(executor, text, reading::relations(&vacuum.rels), for_shards).await?;
     if !vacuum.is_vacuumcmd || reading::option(&vacuum.options, "analyze").is_some() {
-        let names = relations::text_array(&relations::names(reading::relations(&vacuum.rels)));
+        let names = listed_names(&vacuum.rels);
         let named = relations::describe_query(executor, &format!("howdah.with_all_partitions({NAMED})"), names).await?;
         let placed = named.into_iter().filter(|table| matches!(table.kind, Kind::Distributed | Kind::Reference));
         let names = (!vacuum.rels.is_empty()).then(|| placed.map(|table| table.name).collect());

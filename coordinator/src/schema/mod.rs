@@ -29,6 +29,7 @@ mod worker_command;
 pub use block::{after_administration, before_administration};
 pub use code::install_code;
 pub use distribute::complete_distribution;
+pub use maintenance::listed_names;
 pub use metadata::provide_metadata;
 pub use reference::{after_reference_write, before_reference_write};
 pub use roles::{repeat_role_changes, survey_roles};
@@ -87,7 +88,6 @@ async fn dispatch(executor: &mut Executor, statement: &Statement) -> SqlResult<S
     match &statement.node {
         DoStmt(_) => block::run(executor, statement).await,
         TruncateStmt(truncate) => maintenance::truncate(executor, text, truncate).await,
-        LockStmt(lock) => maintenance::lock(executor, text, lock).await,
         VacuumStmt(vacuum) => maintenance::vacuum(executor, text, vacuum).await,
         ReindexStmt(reindex) => maintenance::reindex(executor, text, reindex).await,
         ClusterStmt(cluster) => maintenance::cluster(executor, text, cluster).await,

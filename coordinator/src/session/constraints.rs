@@ -2,7 +2,7 @@
 
 use super::Session;
 use super::prepare::{Body, Prepared};
-use crate::executor::{Call, Holding, Origin, Work};
+use crate::executor::{Origin, Work};
 use crate::transaction::Isolation;
 use howdah_common::error::SqlResult;
 use howdah_common::ids::GroupId;
@@ -12,10 +12,7 @@ use pg_query::NodeEnum;
 use pg_query::protobuf::{ConstraintsSetStmt, TransactionStmtKind};
 use serde_json::json;
 
-const FIND: &str = "SELECT howdah.find_constraints($1, pg_catalog.current_schemas(true), $2)";
-/// Lets another connection look names up, where the transaction's own would take its snapshot.
-const AS_SESSION: &str = "WITH session AS MATERIALIZED \
-    (SELECT pg_catalog.set_config('search_path', $3, true), pg_catalog.set_config('role', $4, true))";
+const FIND: &str = "howdah.find_constraints($1, pg_catalog.current_schemas(true), $2)";
 
 impl Session {
     pub(super) async fn set_constraints(
@@ -76,17 +73,8 @@ impl Session {
             Some(NodeEnum::RangeVar(name)) => Some(json!({ "schema": name.schemaname, "name": name.relname })),
             _ => None,
         });
-        let names = json!(names.collect::<Vec<_>>());
-        let find = |sql: String| Call::new(Origin::Planning, sql).bind(&names).bind(set.deferred);
-        let executor = &mut self.executor;
-        let is_held = executor.transaction.participant(GroupId::HOME).is_some();
-        let found = if is_held && executor.transaction.has_only_read() && !executor.has_temporary_objects() {
-            let [path, role] = ["search_path", "role"].map(|name| executor.settings.value(name));
-            let aside = find(format!("{AS_SESSION} {FIND} FROM session")).bind(path).bind(role);
-            executor.call_aside(Holding::Apart, GroupId::HOME, aside).await?
-        } else {
-            executor.call(GroupId::HOME, find(FIND.into())).await?
-        };
-        Ok(format!("CALL howdah.set_constraints({}, {})", quote::literal(found.value()), set.deferred))
+        let values = [json!(names.collect::<Vec<_>>()).to_string(), set.deferred.to_string()];
+        let found = self.look_up(GroupId::HOME, FIND, &values).await?;
+        Ok(format!("CALL howdah.set_constraints({}, {})", quote::literal(&found), set.deferred))
     }
 }

@@ -165,7 +165,7 @@ impl Session {
         if self.executor.transaction.is_open() { Ok(()) } else { self.require_explicit_block(what) }
     }
 
-    fn require_explicit_block(&self, what: &str) -> SqlResult<()> {
+    pub(super) fn require_explicit_block(&self, what: &str) -> SqlResult<()> {
         if self.executor.transaction.block == Block::Explicit {
             return Ok(());
         }

@@ -2,6 +2,7 @@
 
 use super::Session;
 use super::dispatch::{Manner, Portal};
+use super::firing::fire;
 use super::prepare::Body;
 use crate::executor::{Formats, Origin, Piece, Work, statement};
 use crate::schema;
@@ -39,6 +40,7 @@ impl Session {
             CopyPlan::In(plan) => {
                 self.executor.transaction.open_implicitly();
                 self.executor.share_clock(&plan.code).await?;
+                fire(&mut self.executor, &plan.firings.before).await?;
                 if plan.has_global_index {
                     self.executor.watch_indexes();
                 }
@@ -52,7 +54,8 @@ impl Session {
                 if plan.code.notifies {
                     self.executor.relay_notifications().await?;
                 }
-                self.executor.apply_index_changes().await.map(|()| format!("COPY {count}"))
+                self.executor.apply_index_changes().await?;
+                fire(&mut self.executor, &plan.firings.after).await.map(|()| format!("COPY {count}"))
             }
         }
     }

@@ -180,6 +180,7 @@ impl Session {
                 self.read_settings_after_code(&statement.text).await?;
                 tag
             }
+            NodeEnum::LockStmt(lock) => self.lock_tables(lock, portal).await?,
             NodeEnum::DoStmt(block) => Box::pin(self.run_block(block, statement)).await?,
             _ => self.run_schema_statement(statement, portal).await?,
         };
@@ -189,9 +190,6 @@ impl Session {
     async fn run_schema_statement(&mut self, statement: &Statement, portal: &Portal) -> SqlResult<String> {
         if let Some(tag) = Box::pin(self.materialise(statement, portal)).await? {
             return Ok(tag);
-        }
-        if matches!(statement.node, NodeEnum::LockStmt(_)) {
-            self.require_block("LOCK TABLE")?;
         }
         if !schema::runs_outside_transaction(statement) {
             self.executor.transaction.open_implicitly();

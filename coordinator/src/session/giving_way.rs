@@ -18,8 +18,7 @@ impl Session {
         let executor = &mut self.executor;
         let (block, start) = (executor.transaction.block, executor.client.position());
         let holds_nothing = executor.transaction.first_group().is_none() && executor.milestones() == 0;
-        let only_locks = matches!(statement.node, NodeEnum::LockStmt(_) | NodeEnum::TruncateStmt(_));
-        if !holds_nothing || only_locks || !executor.in_transaction() {
+        if !holds_nothing || matches!(statement.node, NodeEnum::TruncateStmt(_)) || !executor.in_transaction() {
             return schema::run(executor, statement).await;
         }
         let mut has_given_way = false;

@@ -3,6 +3,7 @@
 use super::Session;
 use super::cursors::gathered;
 use super::dispatch::{Completion, Manner, Portal, may_be_stale};
+use super::firing::fire;
 use super::prepare::Query;
 use crate::executor::{EVERY_SHARD, Execution, Origin, Routed, Rows, Shapes, Usage, Work};
 use crate::{activity, schema};
@@ -51,6 +52,7 @@ fn is_attended(effects: &Effects) -> bool {
         || effects.code.changes_roles.is_some()
         || effects.code.notifies
         || effects.code.checks_roles
+        || !effects.firings.is_empty()
         || effects.reads_metadata
         || effects.reads_activity
         || !effects.reference_targets.is_empty()
@@ -137,15 +139,24 @@ impl Session {
     ) -> SqlResult<Execution<'a>> {
         let current_row = match &query.plan.step {
             Step::CurrentOf(current) => Some(Box::pin(self.current_row(current)).await?),
+            Step::Retained(retained) if let Step::CurrentOf(current) = &retained.otherwise => {
+                Some(Box::pin(self.current_row(current)).await?)
+            }
             _ => None,
         };
         if query.plan.effects.reads_activity {
             Box::pin(self.provide_listing(portal)).await?;
         }
         let (plan, executor) = (&query.plan, &mut self.executor);
+        if plan.effects.code.reads_session {
+            executor.transaction.clock.introduce_session();
+        }
         if is_attended(&plan.effects) {
             Box::pin(async {
                 executor.transaction.open_implicitly();
+                if will_run {
+                    fire(executor, &plan.effects.firings.before).await?;
+                }
                 if plan.effects.administers {
                     schema::before_administration(executor).await?;
                 }
@@ -164,9 +175,6 @@ impl Session {
                 SqlResult::Ok(())
             })
             .await?;
-        }
-        if plan.effects.code.reads_session {
-            executor.transaction.clock.introduce_session();
         }
         let mut run = Execution::new(executor, portal.parameters.clone(), &plan.effects, &query.shapes);
         (run.column_types, run.current_row) = (portal.prepared.column_types(), current_row);
@@ -198,6 +206,9 @@ impl Session {
         if effects.code.notifies {
             Box::pin(self.executor.relay_notifications()).await?;
         }
+        if effects.reloads_settings {
+            Box::pin(self.reload_other_groups()).await?;
+        }
         if effects.code.checks_roles {
             Box::pin(self.executor.check_roles_untouched()).await?;
         }
@@ -209,6 +220,9 @@ impl Session {
         }
         if effects.administers {
             Box::pin(schema::after_administration(&mut self.executor)).await?;
+        }
+        if !effects.firings.after.is_empty() {
+            Box::pin(fire(&mut self.executor, &effects.firings.after)).await?;
         }
         if let Some(changes) = &effects.settings {
             Box::pin(self.read_settings_after_query(changes, portal)).await?;

@@ -3,7 +3,7 @@
 use super::Session;
 use super::control::constant;
 use super::dispatch::{Manner, Portal};
-use crate::executor::{FORCED, Formats, OBSERVED, Origin, REPORTED, Settings, Work, statement};
+use crate::executor::{Call, FORCED, Formats, OBSERVED, Origin, REPORTED, Settings, Work, statement};
 use bytes::BufMut;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::frame::{self, backend};
@@ -103,6 +103,13 @@ impl Session {
         }
         self.adopt(settings)?;
         Ok(if set.kind() == VariableSetKind::VarReset { "RESET" } else { "SET" }.into())
+    }
+
+    /// Follows a statement that has called `pg_reload_conf` at home, since `ALTER SYSTEM` reaches every group.
+    pub(super) async fn reload_other_groups(&mut self) -> SqlResult<()> {
+        let reload = Call::new(Origin::Planning, "SELECT pg_catalog.pg_reload_conf()");
+        let others = self.executor.groups().into_iter().filter(|&group| group != GroupId::HOME);
+        self.executor.call_each(others.map(|group| (group, reload.clone())).collect()).await.map(drop)
     }
 
     /// Answers `SHOW` if the home group's value is not the session's. Returns whether it has.

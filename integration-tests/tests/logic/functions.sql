@@ -170,7 +170,7 @@ CREATE TRIGGER sign BEFORE UPDATE ON tenants FOR EACH ROW EXECUTE FUNCTION sign(
 UPDATE tenants SET name = '' RETURNING *;
 CREATE OR REPLACE FUNCTION sign() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN NEW.name := 'plain'; RETURN NEW; END $$;
 UPDATE tenants SET name = '' RETURNING *;
-CREATE TRIGGER whole AFTER UPDATE ON tenants FOR EACH STATEMENT EXECUTE FUNCTION sign(); -- refused
+CREATE TRIGGER whole AFTER UPDATE ON tenants REFERENCING NEW TABLE AS changed FOR EACH STATEMENT EXECUTE FUNCTION sign(); -- refused
 
 -- Global indexes.
 CREATE TABLE logins (tenant bigint, email text UNIQUE);

@@ -25,6 +25,7 @@ pub async fn check(cluster: &Cluster) {
     one.execute("COMMIT").await;
 
     ddl_that_outdates_one_view_takes_turns(&mut one, &mut other, &mut observer).await;
+    a_lock_reaches_below_views_and_precedes_the_snapshot(&mut one, &mut other, &mut observer).await;
     a_load_and_ddl_take_turns(&mut one, &mut other, &mut observer).await;
     a_waiting_statement_follows_a_new_key(&mut one, &mut other, &mut observer).await;
 }
@@ -46,6 +47,25 @@ async fn ddl_that_outdates_one_view_takes_turns(
         start
     );
     assert_eq!(one.value("SELECT count(*) FROM watched").await, "0");
+}
+
+async fn a_lock_reaches_below_views_and_precedes_the_snapshot(
+    one: &mut Connection,
+    other: &mut Connection,
+    observer: &mut Connection,
+) {
+    for (age, relation) in [(1, "customers"), (2, "watched")] {
+        one.execute(&format!("BEGIN; UPDATE customers SET age = {age}")).await;
+        let commit = async {
+            await_waiters(observer, 1).await;
+            one.execute("COMMIT").await;
+        };
+        let lock =
+            format!("BEGIN ISOLATION LEVEL REPEATABLE READ; LOCK films IN SHARE MODE; LOCK {relation} IN SHARE MODE");
+        tokio::join!(other.execute(&lock), commit);
+        assert_eq!(other.value("SELECT min(age) FROM customers").await, age.to_string());
+        other.execute("COMMIT").await;
+    }
 }
 
 /// The load has a shard in one group when the DDL comes, and needs one in the other only later.

@@ -1,5 +1,6 @@
 //! What code, tools and other sessions see of a cluster is what they would see of one server.
 
+mod loads;
 mod locks;
 mod processes;
 
@@ -11,7 +12,8 @@ async fn code_sees_one_server() {
     let twins = Twins::start().await;
     let mut differences = run_script(&twins, "catalogs", include_str!("catalogs.sql"), Protocol::Simple).await;
     differences.extend(run_script(&twins, "code", include_str!("code.sql"), Protocol::Extended).await);
-    let mut databases = vec!["catalogs", "code"];
+    differences.extend(run_script(&twins, "triggers", include_str!("triggers.sql"), Protocol::Simple).await);
+    let mut databases = vec!["catalogs", "code", "triggers"];
     if twins.oracle.connect().await.value("SELECT current_setting('server_version_num')::int >= 180000").await == "t" {
         differences.extend(run_script(&twins, "newest", include_str!("newest.sql"), Protocol::Simple).await);
         databases.push("newest");
@@ -21,6 +23,7 @@ async fn code_sees_one_server() {
         crate::check::assert_sound(&url_of_database(twins.cluster.url(), name)).await;
     }
     a_statement_that_is_run_again_sends_its_notices_once(&twins).await;
+    loads::check(&twins).await;
 }
 
 async fn a_statement_that_is_run_again_sends_its_notices_once(twins: &Twins) {
@@ -45,6 +48,18 @@ async fn sessions_meet_as_on_one_server() {
     let cluster = Cluster::start_with(ClusterOptions { coordinators: 3, ..ClusterOptions::default() }).await;
     processes::check(&cluster).await;
     locks::check(&cluster).await;
+
+    let mut session = cluster.connect().await;
+    session.execute("ALTER SYSTEM SET temp_buffers = '9MB'").await;
+    session.execute("SELECT pg_reload_conf()").await;
+    eventually("every group has the setting", async || {
+        let values = session
+            .value("SELECT array_agg(DISTINCT current_setting('temp_buffers' || left(k::text, 0))) FROM t")
+            .await;
+        anyhow::ensure!(values == "{9MB}", "they have {values}");
+        Ok(())
+    })
+    .await;
 }
 
 /// Waits until so many sessions wait for locks.

@@ -16,6 +16,7 @@ macro_rules! scripts {
 const SCRIPTS: &[(&str, &str)] = scripts![
     "base",
     "guards",
+    "statement_triggers",
     "keys",
     "layouts",
     "partitions",

@@ -261,6 +261,7 @@ pub fn add_effects(node: &NodeEnum, facts: &Facts, effects: &mut Effects) {
             effects.uses_sequences |= SEQUENCE_FUNCTIONS.contains(&name);
             effects.opaque |= function.volatile || name.contains("_to_xml") || name.starts_with("txid_");
             effects.opaque |= name == "pg_current_xact_id";
+            effects.reloads_settings |= name == "pg_reload_conf";
             effects.code.reads_session |= name == "pg_backend_pid";
             effects.reads_activity |= ON_OTHER_SESSIONS.contains(&name);
         }

@@ -6,10 +6,11 @@
 use super::insert::tail_levels;
 use super::merge::{acts_on_unmatched_target, outside_cases};
 use super::{Planner, access, deferring_refusal, inputs, probes, row_ids};
-use crate::analysis::{ItemId, LevelId, Placement, Query, TOP, Table};
+use crate::analysis::{ItemId, LevelId, Placement, Query, TOP, Table, calls};
 use crate::expand::insert::Insert;
 use crate::facts::RelationKind;
 use crate::plan::{Access, Part, Retained, Sql, Step};
+use crate::provisions::calls_in;
 use crate::rewrite::relations;
 use crate::syntax::clauses::{Clauses, WriteClauses, add_condition};
 use crate::syntax::splice::{Edits, sql};
@@ -56,7 +57,8 @@ fn is_needed(planner: &Planner) -> bool {
     let has_several = tables.len() > 1;
     let is_whole = |item| query.as_sharded(item).is_none();
     match top.node {
-        _ if Matching::of(query, TOP).is_some_and(|it| matches!(it.node, Some(NodeEnum::CurrentOfExpr(_)))) => false,
+        // The cursor has found its row, so one other table may be read at any moment.
+        _ if writes_current_row(query) => planner.moves_tables.get() && (tables.len() > 2 || reads_unseen(query)),
         _ if query.writes().any(|(level, _)| level != TOP) => has_several,
         Some(NodeEnum::MergeStmt(_)) if is_target_sharded && access(query) == Access::TopLevelWrite => true,
         Some(NodeEnum::InsertStmt(_)) => {
@@ -75,6 +77,17 @@ fn is_needed(planner: &Planner) -> bool {
             planner.moves_tables.get() && (tables.iter().any(stays) || traits.prefers_home && !traits.volatile)
         }
     }
+}
+
+fn writes_current_row(query: &Query) -> bool {
+    Matching::of(query, TOP).is_some_and(|it| matches!(it.node, Some(NodeEnum::CurrentOfExpr(_))))
+}
+
+/// Whether a function or a policy would read tables in the snapshot of the write itself.
+fn reads_unseen(query: &Query) -> bool {
+    let mut functions = calls_in(query).into_iter().flat_map(|call| calls::overloads(call, query.context.facts));
+    functions.any(|function| function.reads_as_caller)
+        || query.tables().any(|(_, it)| (it.is_target || it.is_locked) && it.relation.policies_read_tables)
 }
 
 /// The statement with a `WHERE` for its guards, if it locks rows and has none.
@@ -108,6 +121,12 @@ pub fn adapt(
     let is_plain_read = query.writes().next().is_none() && !query.tables().any(|(_, table)| table.is_locked);
     if !planner.is_retained || is_plain_read {
         return Ok(());
+    }
+    if writes_current_row(query) {
+        return refuse_without_lasting_snapshot("read several tables for WHERE CURRENT OF");
+    }
+    if reads_unseen(query) {
+        return refuse_without_lasting_snapshot("write or lock rows while a stable function or a policy reads tables");
     }
     let (changed, read): (Vec<_>, Vec<_>) =
         shared_tables(query).filter(|&(item, _)| !is_moved(item)).partition(|(_, it)| it.is_target || it.is_locked);

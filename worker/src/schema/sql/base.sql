@@ -90,6 +90,7 @@ END $$;
 --   block      running a DO block at home, or a statement that calls a function which may change the schema
 --   replay     repeating a command of such a block in another group
 --   reference  running a statement that writes reference tables at home
+--   firing     running a statement on a shell at home that only fires its statement triggers
 --   truncate   running a TRUNCATE that names the shards too
 --   reconcile  changing shards, copies and guards
 --   NULL       none of these

@@ -35,6 +35,17 @@ BEGIN
         SELECT string_agg(source, E';\n') FROM called);
 END $$;
 
+-- Whether a stable one among some functions seems to read tables, which it does in its caller's snapshot.
+CREATE FUNCTION howdah.read_as_caller(functions oid[]) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    source text := howdah.sources(ARRAY(SELECT oid FROM pg_proc WHERE oid = ANY (functions) AND provolatile = 's'));
+BEGIN
+    RETURN EXISTS (SELECT FROM regexp_matches(source, '"([^"]+)"|(\w+)', 'g') word, pg_class c
+                   WHERE c.relname = coalesce(word[1], lower(word[2]))::name AND c.oid >= 16384 AND c.relkind IN ('r', 'p', 'v', 'm')
+                     AND c.relnamespace <> 'howdah'::regnamespace)
+       AND source ~* '\m(from|table)\M' OR coalesce(source ~* '\mexecute\M', false);
+END $$;
+
 -- What may happen when these functions run, and the expressions whose text is given. `reads_clock` says that some
 -- stored expression runs with them that does.
 CREATE FUNCTION howdah.code_facts(functions oid[], expressions text, reads_clock boolean DEFAULT false) RETURNS json
@@ -250,6 +261,10 @@ BEGIN
         'disguise', CASE WHEN NOT is_users THEN (SELECT disguise FROM howdah.disguises WHERE catalog = c.oid) END,
         'primary_key', coalesce(
             (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND NOT condeferrable), '{}'),
+        'statement_triggers', CASE WHEN c.relhastriggers THEN howdah.statement_trigger_facts(c.oid) ELSE '{}' END,
+        'policies_read_tables', c.relrowsecurity AND row_security_active(c.oid) AND EXISTS (
+            SELECT FROM pg_policy WHERE polrelid = c.oid AND (concat(polqual, polwithcheck) ~ ':relid [1-9]'
+                                                              OR howdah.read_as_caller(howdah.called_by('pg_policy', ARRAY[oid])))),
         'indexing', howdah.index_facts(c.oid, writes),
         'references_itself', EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND confrelid = c.oid),
         'foreign_keys', ARRAY(SELECT json_build_object('parent', confrelid::int8, 'columns', conkey)
@@ -302,6 +317,7 @@ BEGIN
                                -- As max does from PostgreSQL 18 on, which shows in its argument.
                                AND p.prorettype <> ALL (p.proargtypes),
         'extension', CASE WHEN p.oid >= 16384 THEN howdah.extension_of('pg_proc', p.oid) END,
+        'reads_as_caller', interpreted <> '{}' AND howdah.read_as_caller(interpreted),
         'self_contained', interpreted = '{}', 'shadows', shadows, 'delegation', delegation,
         'needs_home', p.pronamespace = pg_my_temp_schema() OR CASE WHEN interpreted = '{}' THEN false ELSE
             regexp_replace(howdah.sources(interpreted), CASE WHEN delegation IS NULL THEN '^' ELSE 'nextval(\([^)]*\))?|(pg_)?notify' END,

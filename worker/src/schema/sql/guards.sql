@@ -56,9 +56,9 @@ BEGIN
     IF TG_OP = 'TRUNCATE' THEN
         allowed := mode = 'truncate' AND is_outermost;
     ELSIF NOT howdah.is_reference(TG_RELID) THEN
-        allowed := false;
+        allowed := mode = 'firing' AND is_outermost;
     ELSIF howdah.is_home() THEN
-        allowed := mode IN ('reference', 'block');
+        allowed := mode IN ('reference', 'block', 'firing');
     ELSE
         allowed := mode = 'reconcile' AND is_outermost;
     END IF;

@@ -83,16 +83,18 @@ BEGIN
             'Copy the rows into a new distributed table that has the new type.');
     END IF;
     PERFORM howdah.check_uniqueness(t.relation, t.key);
-    -- Bit 1 of tgtype means FOR EACH ROW. Bits 4, 8 and 16 mean INSERT, DELETE and UPDATE.
-    SELECT tgname INTO trigger FROM pg_trigger
-    WHERE tgrelid = t.relation AND NOT howdah.is_own_function(tgfoid)
-      AND (tgtype & 1 = 0 AND tgtype & 28 <> 0 OR tgoldtable IS NOT NULL OR tgnewtable IS NOT NULL);
+    SELECT tgname INTO trigger FROM pg_trigger WHERE tgrelid = t.relation AND (tgoldtable IS NOT NULL OR tgnewtable IS NOT NULL);
     IF FOUND THEN
         PERFORM howdah.refuse(
             format('trigger "%s" on distributed table "%s" would see only one shard of a statement',
                    trigger, howdah.name_of(t.relation)),
             'Use a FOR EACH ROW trigger without transition tables.');
     END IF;
+    -- The one statement that fires them would fire both.
+    PERFORM howdah.refuse(format('distributed table "%s" cannot have statement triggers both before and after %s',
+                                 howdah.name_of(t.relation), event),
+                          'Keep one of them, or make the other a row trigger.')
+    FROM howdah.statement_triggers(t.relation) GROUP BY event HAVING count(DISTINCT is_before) > 1;
 END $$;
 
 -- A snapshot from before a table was distributed shows neither its record nor its shards, so DDL would miss them.

@@ -331,7 +331,8 @@ RETURN (SELECT json_build_object(
             'is_writable', NOT EXISTS (SELECT FROM unnest(howdah.reached((view).oid, false)) v JOIN pg_class c ON c.oid = v
                                        WHERE relkind = 'v' AND (
                                            EXISTS (SELECT FROM pg_trigger WHERE tgrelid = v AND tgtype & 1 = 0)
-                                           OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = v AND ev_type <> '1'))))
+                                           OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = v AND ev_type <> '1'))
+                                          OR howdah.is_distributed(v) AND EXISTS (SELECT FROM howdah.statement_triggers(v))))
         FROM howdah.local_result('view', (view).oid) result WHERE result IS NOT NULL);
 
 -- The default of the column to which an INSERT into a view's column goes. Bits 4 and 64 of tgtype mean INSTEAD OF INSERT.

@@ -17,6 +17,19 @@ BEGIN
     ORDER BY given.position, s.id;
 END $$;
 
+-- The same, as a command lists them. NULL if there are none.
+CREATE FUNCTION howdah.counterpart_list(names text[]) RETURNS text LANGUAGE sql STABLE
+RETURN (SELECT string_agg(format('%I.%I', schema, name), ', ') FROM howdah.counterparts(names));
+
+-- The distributed and reference tables among some relations and below those that are views. NULL if there are none.
+CREATE FUNCTION howdah.lockable_tables(relations regclass[]) RETURNS text[]
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (SELECT array_agg(t.relation::regclass::text ORDER BY place, t.relation)
+            FROM unnest(relations) WITH ORDINALITY named (id, place) JOIN pg_class c ON c.oid = named.id
+            JOIN howdah.tables t ON t.relation = ANY (CASE c.relkind WHEN 'v' THEN howdah.reached(c.oid, false) ELSE ARRAY[c.oid] END));
+END $$;
+
 CREATE FUNCTION howdah.placed_tables_in(schema name) RETURNS regclass[] LANGUAGE sql STABLE
 RETURN ARRAY(SELECT relation::regclass FROM howdah.tables JOIN pg_class c ON c.oid = relation
              JOIN pg_namespace n ON n.oid = c.relnamespace WHERE n.nspname = schema);

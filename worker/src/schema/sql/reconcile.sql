@@ -113,7 +113,7 @@ DECLARE
     stand_ins text[] := CASE WHEN NOT howdah.is_partitioned(shell) THEN howdah.stand_in_changes(shell, model) END;
 BEGIN
     PERFORM howdah.check_key(key);
-    PERFORM howdah.tie_parts(shell), howdah.refresh_global_indexes(shell);
+    PERFORM howdah.tie_parts(shell), howdah.refresh_global_indexes(shell), howdah.guard_statements(shell);
     PERFORM howdah.on_shards(shell, howdah.owner_change(shell, model));
     PERFORM howdah.on_shards(shell, howdah.table_grants(shell, model));
     PERFORM howdah.on_shards(shell, howdah.column_grants(shell, model));
