@@ -9,14 +9,14 @@ use crate::transaction::Isolation;
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::GroupId;
 use howdah_planner::CodeEffects;
-use howdah_proto::tasks::Residue;
 use sha2::{Digest, Sha256};
 
 /// Microseconds from 1970 to 2000, where PostgreSQL's times begin.
 const EPOCH: u64 = 946_684_800_000_000;
 const NOW: &str = "SELECT pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.now()), 'hex')";
 const SET_CLOCK: &str = "SELECT pg_catalog.set_config('howdah.clock', $1, true)";
-const INTRODUCE: &str = "SELECT howdah.introduce($1, $2, $3)";
+const INTRODUCE: &str = "SELECT howdah.introduce($1, $2, true)";
+const INTRODUCE_FOR_GOOD: &str = "SELECT howdah.introduce_for_good($1, $2)";
 
 #[derive(Default)]
 pub struct TransactionClock {
@@ -123,16 +123,27 @@ impl Executor {
             return work;
         }
         if clock.introduces_session {
-            // A procedure's commits must not end it. No other session gets such a connection.
-            let is_local = work.residue < Residue::Any;
-            let began = since_2000(self.attempt.began);
-            let introduce = Call::internal(INTRODUCE).bind(self.leases.handle.number).bind(self.signed(began, began));
-            work = work.preceded_by(introduce.bind(is_local));
+            work = work.preceded_by(self.introduction(Call::internal(INTRODUCE)));
         }
         match clock.time.filter(|_| clock.is_read_by_code && clock.source != Some(work.group)) {
             Some(time) => work.preceded_by(Call::internal(SET_CLOCK).bind(self.signed(time, since_2000(now())))),
             None => work,
         }
+    }
+
+    fn introduction(&self, call: Call) -> Call {
+        let began = since_2000(self.attempt.began);
+        call.bind(self.leases.handle.number).bind(self.signed(began, began))
+    }
+
+    /// Precedes a `CALL` outside a transaction. From PostgreSQL 18 on it can commit only if it is first in its task.
+    pub async fn introduce_to_procedure(&mut self, group: GroupId) -> SqlResult<()> {
+        self.transaction.clock.introduces_session = false;
+        // No other session gets a connection on which opaque work has run.
+        let work = self.introduction(Call::internal(INTRODUCE_FOR_GOOD)).into_work(group).opaque();
+        self.collect_work(vec![work]).await?;
+        self.allow_replanning();
+        Ok(())
     }
 
     /// What `howdah.signed_times` reads.

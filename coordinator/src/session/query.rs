@@ -128,6 +128,12 @@ impl Session {
     ) -> SqlResult<(Execution<'a>, Routed<'a>)> {
         let mut run = self.begin_run(query, portal, will_run).await?;
         let routed = self.executor.route(&query.plan.step, query.plan.command, &mut run).await?;
+        if query.plan.effects.code.reads_session
+            && query.plan.command == Command::Call
+            && !self.executor.in_transaction()
+        {
+            Box::pin(self.executor.introduce_to_procedure(routed.only_group().unwrap_or(GroupId::HOME))).await?;
+        }
         Ok((run, routed))
     }
 

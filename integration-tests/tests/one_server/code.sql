@@ -78,3 +78,19 @@ SET CONSTRAINTS one_note DEFERRED;
 SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;
 INSERT INTO events SELECT k, note FROM events;
 COMMIT; -- fails
+
+-- A procedure that commits on a shard.
+CREATE PROCEDURE mark(who int) LANGUAGE plpgsql AS $$ BEGIN
+    COMMIT; UPDATE events SET note = 'marked' WHERE k = who; END $$;
+SELECT create_distributed_function('mark(int)', 'who');
+CREATE PROCEDURE marks_late(who int) LANGUAGE plpgsql AS $$ BEGIN
+    COMMIT; EXECUTE 'SELECT 1'; UPDATE events SET note = 'late' WHERE k = who; END $$;
+SELECT create_distributed_function('marks_late(int)', 'who');
+CALL marks_late(1);
+CALL marks_late(2);
+CALL marks_late(3);
+SELECT k, pid = pg_backend_pid() FROM events WHERE note = 'late';
+CALL mark(1);
+CALL mark(2);
+CALL mark(3);
+SELECT k, pid = pg_backend_pid() FROM events WHERE note = 'marked';

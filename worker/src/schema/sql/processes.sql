@@ -10,6 +10,14 @@ BEGIN
     WHERE current_setting('howdah.statement', true) IS DISTINCT FROM statement;
 END $$;
 
+-- The same for the next transactions, which a procedure makes. The flush has them count changes to roles from 0.
+CREATE FUNCTION howdah.introduce_for_good(pid int, statement text) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.introduce(pid, statement, false);
+    PERFORM set_config('howdah.role_writes', '0', false), pg_stat_force_next_flush();
+END $$;
+
 CREATE FUNCTION howdah.pg_backend_pid() RETURNS int
 LANGUAGE plpgsql STABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
