@@ -101,34 +101,7 @@ async fn a_transaction_has_one_time_and_a_session_its_own_sequence_values() {
 
 #[tokio::test]
 async fn binary_values_of_users_types_carry_the_numbers_that_the_client_knows() {
-    use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
-    type Failure = Box<dyn std::error::Error + Send + Sync>;
-
-    #[derive(Debug, PartialEq)]
-    struct Raw(Vec<u8>);
-
-    impl FromSql<'_> for Raw {
-        fn from_sql(_: &Type, raw: &[u8]) -> Result<Self, Failure> {
-            Ok(Raw(raw.into()))
-        }
-
-        fn accepts(_: &Type) -> bool {
-            true
-        }
-    }
-
-    impl ToSql for Raw {
-        fn to_sql(&self, _: &Type, out: &mut bytes::BytesMut) -> Result<IsNull, Failure> {
-            out.extend_from_slice(&self.0);
-            Ok(IsNull::No)
-        }
-
-        fn accepts(_: &Type) -> bool {
-            true
-        }
-
-        to_sql_checked!();
-    }
+    use crate::one_server::Raw;
 
     let twins = Twins::start().await;
     let client = driver(twins.cluster.url()).await;

@@ -68,7 +68,10 @@ INSERT INTO events VALUES (40, 8); -- fails
 UPDATE documents SET level = 0 RETURNING id;
 UPDATE documents SET level = 2; -- fails
 UPDATE documents SET level = 1 WHERE code = 'c8';
+UPDATE documents d SET level = 1 FROM comments c WHERE c.document = d.id RETURNING d.id; -- refused
+BEGIN ISOLATION LEVEL REPEATABLE READ;
 UPDATE documents d SET level = 1 FROM comments c WHERE c.document = d.id RETURNING d.id;
+COMMIT;
 UPDATE comments SET id = id + 1000; -- refused
 MERGE INTO comments c USING documents d ON c.id = d.id AND d.tenant = c.tenant WHEN MATCHED THEN UPDATE SET document = 0;
 DELETE FROM comments WHERE document IN (SELECT id FROM documents WHERE level = 1) RETURNING id;

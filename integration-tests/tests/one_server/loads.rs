@@ -16,14 +16,14 @@ const SCHEMA: &str = "
         $$ BEGIN INSERT INTO loads VALUES (TG_TABLE_NAME); RETURN NULL; END $$";
 
 /// A value's bytes, whatever its type.
-#[derive(Debug)]
-struct Binary(Vec<u8>);
+#[derive(Debug, PartialEq)]
+pub struct Raw(pub Vec<u8>);
 
 type Failure = Box<dyn std::error::Error + Sync + Send>;
 
-impl FromSql<'_> for Binary {
+impl FromSql<'_> for Raw {
     fn from_sql(_: &Type, bytes: &[u8]) -> Result<Self, Failure> {
-        Ok(Binary(bytes.into()))
+        Ok(Raw(bytes.into()))
     }
 
     fn accepts(_: &Type) -> bool {
@@ -31,7 +31,7 @@ impl FromSql<'_> for Binary {
     }
 }
 
-impl ToSql for Binary {
+impl ToSql for Raw {
     fn to_sql(&self, _: &Type, out: &mut bytes::BytesMut) -> Result<IsNull, Failure> {
         out.extend_from_slice(&self.0);
         Ok(IsNull::No)
@@ -71,8 +71,8 @@ pub async fn check(twins: &Twins) {
         let at_home = format!("SELECT {range}, many_marks({range}), ARRAY[{range}]");
         let expected = client.query_one(&at_home, &[]).await.unwrap();
         for row in client.query("SELECT one, many, several, k FROM spans", &[]).await.unwrap() {
-            let [one, many, several] = [0, 1, 2].map(|column| row.get::<_, Binary>(column));
-            assert_eq!([&one.0, &many.0, &several.0], [0, 1, 2].map(|it| expected.get::<_, Binary>(it).0).each_ref());
+            let [one, many, several] = [0, 1, 2].map(|column| row.get::<_, Raw>(column));
+            assert_eq!([&one.0, &many.0, &several.0], [0, 1, 2].map(|it| expected.get::<_, Raw>(it).0).each_ref());
             let key: i32 = row.get(3);
             client
                 .execute("INSERT INTO spans VALUES ($1, $2, $3, $4)", &[&(key + 6), &one, &many, &several])

@@ -4,6 +4,8 @@ mod loads;
 mod locks;
 mod processes;
 
+pub use loads::Raw;
+
 use crate::logic::run_script;
 use howdah_integration_tests::{Cluster, ClusterOptions, Connection, Protocol, Twins, eventually, url_of_database};
 

@@ -57,8 +57,7 @@ fn is_needed(planner: &Planner) -> bool {
     let has_several = tables.len() > 1;
     let is_whole = |item| query.as_sharded(item).is_none();
     match top.node {
-        // The cursor has found its row, so one other table may be read at any moment.
-        _ if writes_current_row(query) => planner.moves_tables.get() && (tables.len() > 2 || reads_unseen(query)),
+        _ if writes_current_row(query) => planner.moves_tables.get() && (reads_several(query) || reads_unseen(query)),
         _ if query.writes().any(|(level, _)| level != TOP) => has_several,
         Some(NodeEnum::MergeStmt(_)) if is_target_sharded && access(query) == Access::TopLevelWrite => true,
         Some(NodeEnum::InsertStmt(_)) => {
@@ -81,6 +80,11 @@ fn is_needed(planner: &Planner) -> bool {
 
 fn writes_current_row(query: &Query) -> bool {
     Matching::of(query, TOP).is_some_and(|it| matches!(it.node, Some(NodeEnum::CurrentOfExpr(_))))
+}
+
+/// A cursor has found its row already, so one table besides the target may be read at any moment.
+fn reads_several(query: &Query) -> bool {
+    shared_tables(query).filter(|(_, table)| !table.is_target).count() > 1
 }
 
 /// Whether a function or a policy would read tables in the snapshot of the write itself.
@@ -122,7 +126,7 @@ pub fn adapt(
     if !planner.is_retained || is_plain_read {
         return Ok(());
     }
-    if writes_current_row(query) {
+    if writes_current_row(query) && reads_several(query) {
         return refuse_without_lasting_snapshot("read several tables for WHERE CURRENT OF");
     }
     if reads_unseen(query) {
