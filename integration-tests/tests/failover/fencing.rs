@@ -99,7 +99,9 @@ async fn an_unreplicated_commit_counts_for_nothing(cluster: &mut Cluster) {
     let mut participant = cluster.await_postgres(&groups[1].name).await;
     assert_eq!(participant.value("SELECT count(*) FROM pg_prepared_xacts").await, "1");
     let mut read = Box::pin(entries(&mut reader));
-    assert!(timeout(A_WHILE, &mut read).await.is_err());
+    // Nor is a value from a sequence safe to store elsewhere, though the log has been flushed here.
+    let secure = behind.execute("SELECT howdah.secure_draws(cluster_key, 0) FROM howdah.installation");
+    assert!(timeout(A_WHILE, futures::future::select(&mut read, Box::pin(secure))).await.is_err());
 
     // What the standby's socket held is lost with it.
     cluster.kill_machine(primary).await;

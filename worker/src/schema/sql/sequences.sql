@@ -18,8 +18,8 @@ BEGIN
             ahead := NULL;
         END;
     END IF;
-    -- A commit waits for the log only if its transaction has added to it.
-    IF pg_current_wal_flush_lsn() < pg_current_wal_insert_lsn() THEN
+    -- A commit waits for the log only if its transaction has added to it. What is flushed may not be on a standby.
+    IF pg_current_wal_flush_lsn() < pg_current_wal_insert_lsn() OR current_setting('synchronous_standby_names') <> '' THEN
         PERFORM pg_logical_emit_message(true, 'howdah', '');
     END IF;
 END $$;
