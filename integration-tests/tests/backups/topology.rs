@@ -1,8 +1,10 @@
-//! Restore points across a failover.
+//! Restore points across a failover, and while workers come and go.
 
 use super::faults::{FIRST_BALANCE, TRANSFER, await_status};
 use super::{assert_balanced, files, folder, restored, store_beside, text};
+use crate::check::assert_sound;
 use anyhow::ensure;
+use howdah_client::scaling::Pace;
 use howdah_client::{Admin, Backups};
 use howdah_common::process::{self, Pid, Signal};
 use howdah_integration_tests::load::Workload;
@@ -71,5 +73,52 @@ async fn the_archive_follows_a_failover_and_leaves_out_what_that_discarded() {
             assert_balanced(&copy).await;
             assert_eq!(copy.connect().await.value(FIRST_BALANCE).await, "1000009");
         }
+    }
+}
+
+#[tokio::test]
+async fn points_cover_a_new_group_a_move_under_way_and_a_removed_group() {
+    if number_from_environment("HOWDAH_RESTORES", 0) == 0 {
+        return;
+    }
+    let options = ClusterOptions { pg_settings: vec!["fsync=off".into()], ..Default::default() };
+    let mut cluster = Cluster::start_with(options.clone()).await;
+    let (store, backups) = (store_beside(&cluster), start_backups(&cluster).await);
+    let ballast = "CREATE TABLE ballast AS SELECT k::bigint, md5(k::text) FROM generate_series(1, 20000) k;
+        SELECT create_distributed_table('ballast', 'k', shard_count => 2)";
+    cluster.connect().await.execute(ballast).await;
+    let admin = Admin::connect(cluster.url()).await.unwrap();
+    cluster.add_worker(3, &[]).await;
+    admin.add_worker("worker-3").await.unwrap();
+    take_point(&backups, "grown").await;
+
+    let slowly = Pace { bytes_per_second: Some(50_000), parallelism: Some(1) };
+    let job = admin.start_drain("worker-2", slowly).await.unwrap().unwrap();
+    let mut source = cluster.await_postgres("worker-2").await;
+    eventually("a move is under way", async || {
+        ensure!(
+            source.value("SELECT count(*) FROM pg_replication_slots WHERE slot_type = 'logical'").await != "0",
+            "none"
+        );
+        Ok(())
+    })
+    .await;
+    cluster.connect().await.execute(TRANSFER).await;
+    take_point(&backups, "moving").await;
+    admin.await_job(job).await.unwrap();
+    admin.remove_worker("worker-2").await.unwrap();
+    take_point(&backups, "shrunk").await;
+    assert_eq!(backups.verify(None).await.unwrap().damage, []);
+    cluster.stop().await;
+
+    for (point, workers) in [("moving", 3), ("shrunk", 2)] {
+        let copy = restored(&store, &["--point", point], ClusterOptions { workers, ..options.clone() }).await;
+        Admin::connect(copy.url()).await.unwrap().await_job(job).await.unwrap();
+        let mut session = copy.connect().await;
+        assert_eq!(session.value(FIRST_BALANCE).await, "1000009");
+        assert_eq!(session.value("SELECT count(*) FROM ballast").await, "20000");
+        assert_eq!(session.value("SELECT count(*) FROM pg_dist_placement WHERE groupid = 2 AND shardid IN (SELECT shardid FROM pg_dist_shard WHERE shardminvalue IS NOT NULL)").await, "0");
+        assert_eq!(Bank::default().check(&copy).await, [""; 0]);
+        assert_sound(copy.url()).await;
     }
 }
