@@ -106,6 +106,8 @@ async fn an_unreplicated_commit_counts_for_nothing(cluster: &mut Cluster) {
     // What the standby's socket held is lost with it.
     cluster.kill_machine(primary).await;
     cluster.kill_postgres(standby).await;
+    // The leader tries for 5 s to record that the standby has stopped, which would forbid its promotion.
+    tokio::time::sleep(Duration::from_millis(5500)).await;
     cluster.restart("coordinator-2").await;
     assert_eq!(read.await, ["safe"]);
     assert_eq!(cluster.connect().await.value("SELECT count(*) FROM notes").await, "0");
