@@ -110,7 +110,7 @@ async fn carry_out(executor: &mut Executor, order: Order) -> SqlResult<()> {
 }
 
 /// Cancelling the statement stops its job.
-async fn see_through(executor: &mut Executor, job: JobId) -> SqlResult<()> {
+pub async fn see_through(executor: &mut Executor, job: JobId) -> SqlResult<()> {
     let coordinator = executor.coordinator().clone();
     let outcome = executor.unless_interrupted(coordinator.await_job(job)).await;
     if outcome.as_ref().is_err_and(|error| error.is(SqlState::QUERY_CANCELED)) {

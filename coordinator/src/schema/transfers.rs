@@ -136,11 +136,7 @@ pub async fn run_transfers(executor: &mut Executor, transfers: Transfers) -> Sql
         return Ok(());
     }
     let job = coordinator.start_job(&transfers.purpose, transfers.orders, Pace::default()).await?;
-    let outcome = executor.unless_interrupted(coordinator.await_job(job)).await;
-    if outcome.as_ref().is_err_and(|error| error.is(SqlState::QUERY_CANCELED)) {
-        coordinator.stop_job(job).await?;
-    }
-    outcome.map(drop)
+    super::scaling::see_through(executor, job).await
 }
 
 /// What the view `howdah_replicas` shows.

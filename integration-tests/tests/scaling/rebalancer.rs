@@ -16,6 +16,8 @@ const SIZES: &str = "SELECT sum(shard_size) FROM citus_shards GROUP BY nodeport 
 const PLAN: &str = "SELECT count(*) FROM get_rebalance_table_shards_plan(rebalance_strategy := 'by_disk_size')";
 
 async fn assert_even(session: &mut Connection, workers: usize) {
+    // From PostgreSQL 16 on a load leaves spare pages, which would count in shards as small as these.
+    session.execute("VACUUM FULL skewed").await;
     let sizes: Vec<f64> = session.execute(SIZES).await.lines().iter().map(|size| size.parse().unwrap()).collect();
     assert!(sizes.len() == workers && sizes[0] >= 0.9 * sizes[workers - 1], "{sizes:?}");
 }

@@ -134,15 +134,18 @@ async fn a_worker_joins_with_everything_in_spite_of_crashes_and_leaves_again() {
 
     // It stays until a snapshot that covers it has ended.
     reader.howdah.execute(&format!("BEGIN ISOLATION LEVEL REPEATABLE READ; {joined}")).await;
-    assert_eq!(session.error(&format!("SET statement_timeout = 700; {remove}")).await.code, "57014");
+    let mut remover = cluster.connect().await;
+    let removal = tokio::spawn(async move { drop(remover.execute(&remove).await) });
     eventually("it is leaving", async || {
         ensure!(session.try_execute(STANDINGS).await?.lines()[2] == "3 f f", "it is not");
         Ok(())
     })
     .await;
-    session.execute("RESET statement_timeout; INSERT INTO notes VALUES ('without it', 2)").await;
-    reader.howdah.execute(&format!("{joined}; COMMIT")).await;
-    session.try_execute(&remove).await.ok();
+    session.execute("INSERT INTO notes VALUES ('without it', 2)").await;
+    reader.howdah.execute(joined).await;
+    assert!(!removal.is_finished());
+    reader.howdah.execute("COMMIT").await;
+    removal.await.unwrap();
     await_exit(cluster, "worker-3").await;
     assert_eq!(session.execute(STANDINGS).await.lines(), ["1 t t", "2 t t"]);
     assert_sound(cluster.url()).await;
