@@ -15,12 +15,13 @@ RETURN function.oid >= 16384 AND function.provolatile <> 'i'
 CREATE FUNCTION howdah.source_of(p pg_proc) RETURNS text LANGUAGE sql STABLE
 RETURN concat_ws(E';\n', coalesce(pg_get_function_sqlbody((p).oid), (p).prosrc), pg_get_expr((p).proargdefaults, 0));
 
--- The functions that a source seems to call, but for built-in ones and their stand-ins.
+-- The functions that a source seems to call, but for built-in ones and what stand_ins.sql has put in.
 CREATE FUNCTION howdah.seemingly_called(source text) RETURNS SETOF oid LANGUAGE sql STABLE BEGIN ATOMIC
     SELECT p.oid FROM regexp_matches(source, '(\w+)"?\s*\(', 'g') word, pg_proc p
     WHERE p.proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) AND p.oid >= 16384
       AND NOT starts_with(p.pronamespace::regnamespace::text, 'howdah_shard_')
-      AND (p.pronamespace <> 'howdah'::regnamespace OR NOT EXISTS (SELECT FROM pg_proc WHERE proname = p.proname AND oid < 16384));
+      AND (p.pronamespace <> 'howdah'::regnamespace OR p.proname <> 'check_roles_untouched'
+           AND NOT EXISTS (SELECT FROM pg_proc WHERE proname = p.proname AND oid < 16384));
 END;
 
 -- The sources of some functions and of every user's function that they seem to call.
