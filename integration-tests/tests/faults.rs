@@ -1,20 +1,21 @@
 //! The fault harness. `HOWDAH_FAULTS` and `HOWDAH_SEED` choose more and other faults, and `HOWDAH_STANDBYS`,
 //! `HOWDAH_FULL_DISK` and `HOWDAH_MOVES` more kinds.
 
-use howdah_integration_tests::faults::{Blow, Equipment, Fault, Harm, STEPS, Trial};
+use howdah_integration_tests::faults::{Blow, Equipment, Fault, Harm, MOVE_STEPS, STEPS, Trial};
 use howdah_integration_tests::number_from_environment;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
 use std::time::Duration;
 
 const SHORT_RUN: u64 = 6;
 
-fn survive(choose: impl FnOnce(Equipment, &mut StdRng) -> Vec<Fault>) {
+fn survive(has_moves: bool, choose: impl FnOnce(Equipment, &mut StdRng) -> Vec<Fault>) {
     let seed = number_from_environment("HOWDAH_SEED", 1);
     let standbys = number_from_environment("HOWDAH_STANDBYS", 0) as u32;
     let is_set = |name| number_from_environment(name, 0) > 0;
-    let equipment =
-        Equipment { standbys, has_small_disks: is_set("HOWDAH_FULL_DISK"), has_moves: is_set("HOWDAH_MOVES") };
+    let has_moves = has_moves || is_set("HOWDAH_MOVES");
+    let equipment = Equipment { standbys, has_small_disks: is_set("HOWDAH_FULL_DISK"), has_moves };
     let faults = choose(equipment, &mut StdRng::seed_from_u64(seed));
     Trial::conduct(seed, equipment, async |mut trial| {
         for fault in faults {
@@ -28,12 +29,22 @@ fn survive(choose: impl FnOnce(Equipment, &mut StdRng) -> Vec<Fault>) {
 #[test]
 fn random_faults_break_no_promise() {
     let count = number_from_environment("HOWDAH_FAULTS", SHORT_RUN);
-    survive(|equipment, random| Fault::series(count as usize, count > SHORT_RUN, equipment, random));
+    survive(false, |equipment, random| Fault::series(count as usize, count > SHORT_RUN, equipment, random));
 }
 
 #[test]
 fn a_death_at_any_step_breaks_no_promise() {
-    survive(|_, random| STEPS.map(|step| Fault::death_at(step, random)).into());
+    survive(false, |_, random| STEPS.map(|step| Fault::death_at(step, random)).into());
+}
+
+/// `HOWDAH_MOVES` makes it every step.
+#[test]
+fn a_death_in_a_move_breaks_no_promise() {
+    let count = if number_from_environment("HOWDAH_MOVES", 0) > 0 { MOVE_STEPS.len() } else { 3 };
+    survive(true, |_, random| {
+        let steps: Vec<_> = MOVE_STEPS.sample(random, count).collect();
+        steps.into_iter().map(|step| Fault::death_at(step, random)).collect()
+    });
 }
 
 /// One worker rolls back what it was told to commit.

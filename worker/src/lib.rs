@@ -12,7 +12,7 @@ pub mod roster;
 pub mod schema;
 mod sealing;
 mod service;
-mod sync;
+pub mod sync;
 mod tasks;
 
 pub use config::Config;
@@ -98,6 +98,7 @@ async fn serve(site: Site, registration: Registration, mandate: Mandate) -> anyh
         group: GroupId(config.group),
         cluster,
         pool: Pool::start(directory.join(format!(".s.PGSQL.{port}")), admin.clone()).await?,
+        syncs: sync::Syncs::new(admin.clone(), identity.clone(), config.sync.clone()),
         admin,
         gate: Gate::new(registration.era),
         deciders: Deciders::default(),
@@ -107,7 +108,6 @@ async fn serve(site: Site, registration: Registration, mandate: Mandate) -> anyh
         mandate,
         monitor: Monitor::new(supervisor, GroupId(config.group)),
         freshness: Default::default(),
-        syncs: sync::Syncs::new(config.sync.clone()),
         schema_version: AtomicU64::new(registration.schema_version),
         recovered: SetOnce::new(),
     });

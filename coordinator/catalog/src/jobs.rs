@@ -190,3 +190,56 @@ fn resulting_shards(catalog: &Catalog, order: &Order) -> Result<Vec<Shard>, Reje
         None => Ok(shards),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::state::Request;
+    use howdah_common::catalog::{Change, Colocation};
+    use howdah_common::ids::{ColocationId, DatabaseId};
+
+    const DATABASE: DatabaseId = DatabaseId(5);
+
+    /// One co-location of two shards in group 1, and no other group.
+    fn state() -> State {
+        let mut state = State::default();
+        state.reserve_shards(2).unwrap();
+        let shard = |id, min_hash, max_hash| Shard { id: ShardId(id), min_hash, max_hash, group: GroupId(1) };
+        let shards = vec![shard(1, i32::MIN, -1), shard(2, 0, i32::MAX)];
+        let colocation = Colocation { key_family: "f".into(), layout: Layout::Hash, is_default: true, shards };
+        state.catalog_mut().database_mut(DATABASE).colocations.insert(ColocationId(1), Arc::new(colocation));
+        state.catalog_mut().groups.insert(GroupId(1), Default::default());
+        state
+    }
+
+    fn split(state: &mut State, ranges: &[(i32, i32)]) -> Outcome {
+        let piece = |&(min_hash, max_hash)| Shard { id: ShardId(0), min_hash, max_hash, group: GroupId(1) };
+        let goal = Goal::Split { shard: ShardId(2), into: ranges.iter().map(piece).collect() };
+        let orders = vec![Order { database: DATABASE, colocation: ColocationId(1), goal }];
+        let start = Command::Start { purpose: "split".into(), orders, pace: Pace::default(), now: 0 };
+        state.apply(Request { id: rand::random(), command: state::Command::Jobs(start) })
+    }
+
+    #[test]
+    fn a_split_must_cover_its_shard_and_takes_effect_only_at_its_cut_over() {
+        let mut state = state();
+        let before = state.clone();
+        for ranges in [&[(0, i32::MAX)][..], &[(0, 5), (7, i32::MAX)], &[(0, 5), (6, 9)], &[(0, -1), (0, i32::MAX)]] {
+            assert_eq!(split(&mut state, ranges), Err(JobRejected::SplitPoints.into()));
+            assert_eq!(state, before);
+        }
+        let halves = [(0, 5), (6, i32::MAX)];
+        assert_eq!(split(&mut state, &halves), Ok(Applied::Job(Some(JobId(1)))));
+        assert_eq!(split(&mut state, &halves), Err(JobRejected::Busy.into()));
+        let ids = |state: &State| {
+            Vec::from_iter(
+                state.catalog.database(DATABASE).colocations[&ColocationId(1)].shards.iter().map(|it| it.id.0),
+            )
+        };
+        assert_eq!(ids(&state), [1, 2]);
+        let transfer = state.catalog.jobs.pending().next().unwrap().clone();
+        state.catalog_mut().apply(&Change::CutOver(transfer));
+        assert_eq!(ids(&state), [1, 3, 4]);
+        assert!(state.catalog.jobs.all[&JobId(1)].is_finished());
+    }
+}

@@ -1,6 +1,7 @@
 //! Runs the pgbench scripts and the queries in `workloads/`, by turns on Howdah, one PostgreSQL and a peer.
 
 mod memory;
+mod moves;
 mod pgbench;
 mod queries;
 mod report;
@@ -24,7 +25,8 @@ use workload::{Script, Workload};
 #[derive(Parser)]
 #[command(name = "workloads", bin_name = "cargo bench --bench workloads --")]
 struct Options {
-    /// Workloads or single scripts and queries, such as `tenant`, `bank/point_read` or `tpch/q9` [default: all]
+    /// Workloads or single scripts and queries, such as `tenant`, `bank/point_read` or `tpch/q9` [default: all but the
+    /// moves]
     #[arg(value_name = "WORKLOAD")]
     chosen: Vec<String>,
 
@@ -132,6 +134,15 @@ async fn measure_all(
         for script in &workload.scripts {
             for &clients in &options.clients {
                 report.add(&script.name, clients.get(), measure(options, script, clients.get(), systems).await);
+            }
+        }
+        for script in &workload.moves {
+            let (path, clients) = (workload.load_during(script), options.clients.last().map_or(1, |it| it.get()));
+            let (seconds, protocol) = (options.seconds.get(), options.protocol);
+            let load = path.as_deref().map(|script| Load { script, clients, seconds, protocol });
+            for system in systems.iter().filter(|system| system.distributes) {
+                let measured = report.moves.measure(script, load.as_ref(), system).await;
+                measured.with_context(|| format!("{} failed on {}", script.name, system.name))?;
             }
         }
         // Otherwise autovacuum would work on these tables during the next workload.

@@ -30,6 +30,7 @@ pub struct Load<'a> {
 pub struct Sample {
     pub per_second: f64,
     pub p99_milliseconds: f64,
+    pub longest_milliseconds: f64,
     /// Serialization failures and deadlocks. Any other error ends the run.
     pub failed: u64,
     pub memory: Option<u64>,
@@ -63,9 +64,11 @@ impl Load<'_> {
         ensure!(output.status.success(), "{}", complaint.lines().next().unwrap_or("pgbench failed"));
 
         let summary = String::from_utf8_lossy(&output.stdout);
+        let [p99_milliseconds, longest_milliseconds] = latencies(logs.path())?.map(|micros| micros as f64 / 1000.0);
         Ok(Sample {
             per_second: figure(&summary, "tps = ")?,
-            p99_milliseconds: p99_microseconds(logs.path())? as f64 / 1000.0,
+            p99_milliseconds,
+            longest_milliseconds,
             failed: figure(&summary, "number of failed transactions: ")?,
             memory,
         })
@@ -77,8 +80,10 @@ fn figure<T: std::str::FromStr>(summary: &str, label: &str) -> anyhow::Result<T>
     figure.with_context(|| format!("pgbench did not print {label:?}"))
 }
 
+/// The 99th percentile and the longest, in microseconds.
+///
 /// Each thread logs a line for each transaction. The third field is its latency, or a word if it failed.
-fn p99_microseconds(logs: &Path) -> anyhow::Result<u64> {
+fn latencies(logs: &Path) -> anyhow::Result<[u64; 2]> {
     let mut latencies = Vec::new();
     for log in std::fs::read_dir(logs)? {
         let text = std::fs::read_to_string(log?.path())?;
@@ -86,5 +91,6 @@ fn p99_microseconds(logs: &Path) -> anyhow::Result<u64> {
     }
     ensure!(!latencies.is_empty(), "no transaction succeeded");
     let rank = (latencies.len() * 99).div_ceil(100);
-    Ok(*latencies.select_nth_unstable(rank - 1).1)
+    latencies.sort_unstable();
+    Ok([latencies[rank - 1], latencies[latencies.len() - 1]])
 }

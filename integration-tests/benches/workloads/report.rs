@@ -1,5 +1,6 @@
 //! The table of results, in Markdown.
 
+use crate::moves::Moves;
 use crate::pgbench::Sample;
 use crate::queries::Timings;
 use crate::system::{HOWDAH, PEER, POSTGRES};
@@ -40,6 +41,7 @@ pub struct Report {
     rows: Vec<Vec<String>>,
     errors: Vec<String>,
     pub timings: Vec<Timings>,
+    pub moves: Moves,
 }
 
 impl Report {
@@ -78,7 +80,8 @@ impl fmt::Display for Report {
         if !self.rows.is_empty() {
             writeln!(formatter, "{}", table(&HEADINGS, &self.rows, FIRST_FIGURE))?;
         }
-        self.timings.iter().try_for_each(|timings| write!(formatter, "\n{timings}"))
+        self.timings.iter().try_for_each(|timings| write!(formatter, "\n{timings}"))?;
+        write!(formatter, "{}", self.moves)
     }
 }
 

@@ -20,7 +20,7 @@ pub struct System<'a> {
     pub name: &'static str,
     pub url: String,
     processes: Box<dyn Fn() -> Vec<Pid> + 'a>,
-    distributes: bool,
+    pub distributes: bool,
     tables: Vec<String>,
     own_database: Option<OwnDatabase>,
 }
@@ -119,7 +119,7 @@ impl<'a> System<'a> {
         self.tables.iter().map(|table| quote::identifier(table)).collect::<Vec<_>>().join(", ")
     }
 
-    async fn run(&self, script: &str) -> anyhow::Result<String> {
+    pub async fn run(&self, script: &str) -> anyhow::Result<String> {
         Psql::run_within(&self.url, script, LONGEST_SCRIPT).await.into_output()
     }
 }

@@ -1,5 +1,5 @@
-//! The folders in `workloads/`. Each has `schema.sql`, `distribute.sql`, `load.sql`, and pgbench scripts or
-//! queries. TPC-H's rows and queries are generated.
+//! The folders in `workloads/`. Each has `schema.sql`, `distribute.sql`, `load.sql`, and pgbench scripts,
+//! queries or moves. TPC-H's rows and queries are generated.
 
 use anyhow::Context;
 use howdah_integration_tests::tpch;
@@ -12,6 +12,8 @@ pub struct Workload {
     pub name: String,
     pub scripts: Vec<Script>,
     pub queries: Vec<Query>,
+    /// psql scripts. A drain moves all that the peer has, so they run only when they are named in full.
+    pub moves: Vec<Query>,
     directory: PathBuf,
     scale: f64,
 }
@@ -42,13 +44,20 @@ impl Workload {
         for workload in &mut workloads {
             workload.scripts.retain(|script| is_chosen(&script.name));
             workload.queries.retain(|query| is_chosen(&query.name));
+            workload.moves.retain(|script| chosen.contains(&script.name));
         }
         workloads.retain(|workload| workload.names().next().is_some());
         Ok(workloads)
     }
 
     fn names(&self) -> impl Iterator<Item = &str> {
-        self.scripts.iter().map(|script| &*script.name).chain(self.queries.iter().map(|query| &*query.name))
+        let others = self.queries.iter().chain(&self.moves).map(|query| &*query.name);
+        self.scripts.iter().map(|script| &*script.name).chain(others)
+    }
+
+    /// The pgbench script that a move's first line names.
+    pub fn load_during(&self, script: &Query) -> Option<PathBuf> {
+        Some(self.directory.join(script.sql.lines().next()?.strip_prefix("-- During ")?))
     }
 
     /// The psql scripts that fill its tables, each with its name. They may read files that this writes into `folder`.
@@ -75,12 +84,13 @@ impl Workload {
 
     fn at(directory: PathBuf, scale: f64) -> anyhow::Result<Workload> {
         let name = stem(&directory);
-        let (mut scripts, mut queries) = (Vec::new(), Vec::new());
+        let (mut scripts, mut queries, mut moves) = (Vec::new(), Vec::new(), Vec::new());
         for path in entries(&directory)? {
             let name = format!("{name}/{}", stem(&path));
             match path.extension().and_then(|extension| extension.to_str()) {
                 Some("pgbench") => scripts.push(Script { name, path }),
                 Some("query") => queries.push(Query { name, sql: std::fs::read_to_string(path)? }),
+                Some("move") => moves.push(Query { name, sql: std::fs::read_to_string(path)? }),
                 _ => {}
             }
         }
@@ -88,7 +98,7 @@ impl Workload {
             let numbered = tpch::queries(scale).into_iter().zip(1..);
             queries.extend(numbered.map(|(sql, number)| Query { name: format!("{name}/q{number}"), sql }));
         }
-        Ok(Workload { name, scripts, queries, directory, scale })
+        Ok(Workload { name, scripts, queries, moves, directory, scale })
     }
 }
 

@@ -4,6 +4,8 @@ use super::disk;
 use super::network::Network;
 use super::plan::{self, Blow, Fault, Harm, STANDBY, Trap};
 use crate::{Cluster, PATIENCE, eventually};
+use anyhow::Context;
+use howdah_client::Admin;
 use howdah_common::process::{self, Pid, Signal};
 use rand::RngExt;
 use rand::rngs::StdRng;
@@ -15,6 +17,8 @@ const OTHER_BACKENDS: &str = "FROM pg_stat_activity WHERE backend_type = 'client
 const USE_UP_LOG: &str = "SELECT pg_logical_emit_message(false, '', ''), pg_switch_wal();";
 /// How long a worker is given to meet a doubt, before another is made.
 const DOUBT_PATIENCE: Duration = Duration::from_millis(500);
+
+const ELECTION_TIME: Duration = Duration::from_millis(2200);
 
 pub struct Saboteur {
     pub cluster: Cluster,
@@ -68,11 +72,35 @@ impl Saboteur {
         if self.cluster.has_standbys() && daemon.starts_with("worker") {
             self.promote(daemon).await;
         }
+        if step.contains("cut-over") {
+            self.elect(daemon).await;
+        }
         let deadline = Instant::now() + PATIENCE;
         while *step == "worker-after-resolution" && !self.cluster.is_paused(daemon) && Instant::now() < deadline {
             self.leave_a_doubt(daemon).await;
         }
         self.cluster.await_pause(daemon).await;
+    }
+
+    /// Restarts each leader until it is this one.
+    async fn elect(&mut self, coordinator: &str) {
+        while !self.cluster.is_paused(coordinator) {
+            let find_leader = eventually("there is a leader", async || {
+                let status = Admin::connect(self.cluster.url()).await?.status().await?;
+                let leader = status.coordinators.iter().find(|it| it.is_leader && it.is_reachable);
+                Ok(format!("coordinator-{}", leader.context("there is none")?.id))
+            });
+            let leader = tokio::select! {
+                leader = find_leader => leader,
+                () = self.cluster.await_pause(coordinator) => return,
+            };
+            if leader == coordinator {
+                return;
+            }
+            self.cluster.kill(&leader).await;
+            tokio::time::sleep(ELECTION_TIME).await;
+            self.cluster.restart(&leader).await;
+        }
     }
 
     async fn promote(&self, worker: &str) {

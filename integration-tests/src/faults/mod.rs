@@ -7,7 +7,7 @@ mod plan;
 mod residue;
 
 pub use network::Network;
-pub use plan::{Blow, Equipment, Fault, Harm, STEPS};
+pub use plan::{Blow, Equipment, Fault, Harm, MOVE_STEPS, STEPS};
 pub use residue::await_tidiness;
 
 use crate::load::{Load, Record, Workload};

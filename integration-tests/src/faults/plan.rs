@@ -23,6 +23,22 @@ pub const STEPS: [&str; 14] = [
     "worker-before-forget",
     "worker-before-snapshot",
 ];
+/// Those of a move or a split. Only Raft's leader reaches a cut-over.
+pub const MOVE_STEPS: [&str; 13] = [
+    "worker-sync-after-publish",
+    "worker-sync-after-build",
+    "worker-sync-after-slot",
+    "worker-sync-while-copying",
+    "worker-sync-inside-window",
+    "worker-sync-after-load",
+    "worker-sync-before-comparing",
+    "coordinator-cut-over-after-pause",
+    "coordinator-cut-over-after-fence",
+    "coordinator-cut-over-after-catch-up",
+    "coordinator-cut-over-before-commit",
+    "coordinator-cut-over-after-commit",
+    "worker-sync-before-tidying",
+];
 /// There are so many coordinators, and so many workers.
 pub const DAEMONS_OF_A_ROLE: u32 = 3;
 /// Longer than a vote waits for its verdict, and than a daemon for the answer to a ping.
@@ -104,6 +120,7 @@ impl Fault {
         let of_workers = OF_ANY_DAEMON.into_iter().chain(OF_WORKERS).chain([Harm::KillEverything]);
         let mut kinds = Vec::from(OF_ANY_DAEMON.map(|harm| Kind::Plain("coordinator", harm)));
         kinds.extend(of_workers.map(|harm| Kind::Plain("worker", harm)).chain(STEPS.map(Kind::At)));
+        kinds.extend(MOVE_STEPS.into_iter().filter(|_| equipment.has_moves).map(Kind::At));
         if equipment.standbys > 0 {
             kinds.extend(OF_PRIMARIES.repeat(2).into_iter().map(|harm| Kind::Plain("worker", harm)));
             kinds.extend(OF_STANDBYS.map(Kind::OnStandby));

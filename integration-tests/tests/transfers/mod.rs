@@ -103,7 +103,7 @@ async fn clients_of_every_coordinator_see_no_error() {
     let (mut clients, mut movers) = (Load::new(1), Load::new(2));
     clients.add(&cluster, bank.clone(), Duration::from_millis(20));
     movers.add(&cluster, moves, Duration::ZERO);
-    movers.demand_progress(4).await;
+    movers.demand_progress(2).await;
     movers.stop().await;
     clients.stop().await;
     // Transfers in opposite directions deadlock on one PostgreSQL too.

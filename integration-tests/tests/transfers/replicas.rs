@@ -2,8 +2,14 @@
 
 use super::arguments;
 use anyhow::ensure;
+use clap::{Args, FromArgMatches};
+use howdah_common::ids::GroupId;
+use howdah_common::tls::NodeIdentity;
 use howdah_integration_tests::faults::await_tidiness;
 use howdah_integration_tests::{Cluster, ClusterOptions, Connection, eventually};
+use howdah_proto::sync::{Keeping, Replica, Stage};
+use howdah_worker::postgres::admin::Admin;
+use howdah_worker::sync::{SyncConfig, Syncs};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -43,7 +49,8 @@ impl Traffic {
         let (times, last, stop) = (written.clone(), last_read.clone(), stopping.clone());
         let read = tokio::spawn(async move {
             while !stop.load(Relaxed) {
-                let (asked, row) = (Instant::now(), reader.execute(READ).await.rows.remove(0));
+                let (asked, rows) = (Instant::now(), reader.execute(READ).await.rows);
+                let [row] = &rows[..] else { panic!("a read gave {rows:?}") };
                 let value: usize = row[0].as_ref().unwrap().parse().unwrap();
                 let missed = times.lock().unwrap().get(value + 1).map(|&next| asked.saturating_duration_since(next));
                 assert!(missed.is_none_or(|missed| missed <= STALENESS), "a read missed a write of {missed:?} before");
@@ -83,6 +90,31 @@ async fn await_problem(session: &mut Connection, part: &str) {
     .await;
 }
 
+/// Runs a second worker's sync in this process, against the second worker's own PostgreSQL, until both have had turns.
+async fn contend(cluster: &Cluster, behind: &mut Connection) {
+    let socket_directory = cluster.directory().join("worker-2/socket").canonicalize().unwrap();
+    let admin = Arc::new(Admin::new(&socket_directory, 5432, GroupId(2)));
+    let identity = NodeIdentity::load(cluster.process("worker-2").option("--tls-dir").as_ref()).unwrap();
+    let defaults = SyncConfig::augment_args(clap::Command::new("rival")).get_matches_from(["rival"]);
+    let syncs = Syncs::new(admin, identity, SyncConfig::from_arg_matches(&defaults).unwrap());
+    let replica = Replica {
+        id: behind.value("SELECT id FROM howdah.replicas").await.parse().unwrap(),
+        description: behind.value("SELECT wanted FROM howdah.replicas").await,
+        database: "postgres".into(),
+        source: cluster.process("worker-1").option("--listen").into(),
+        ..Replica::default()
+    };
+    let keeping = Keeping { replica: Some(replica), ..Keeping::default() };
+    for is_fresh in [true, false].repeat(3) {
+        eventually("the two take turns", async || {
+            let progress = syncs.keep(keeping.clone());
+            ensure!((progress.stage() == Stage::Current) == is_fresh, "{progress:?}");
+            Ok(())
+        })
+        .await;
+    }
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_read_is_never_staler_than_it_allows() {
     let quick = [("LOCK_TIMEOUT_MS", "100"), ("BACKOFF_MS", "10"), ("JITTER_MS", "10")];
@@ -111,8 +143,12 @@ async fn a_read_is_never_staler_than_it_allows() {
     rival.execute("ROLLBACK").await;
     traffic.await_read(true).await;
 
+    // A window that was applied twice, or not at all, would leave another row than the shard has.
+    contend(&cluster, &mut rival).await;
+    traffic.await_read(true).await;
+
     // The worker dies inside a window, with its changes applied and not committed.
-    cluster.arm("worker-2", "sync-inside-window").await;
+    cluster.arm("worker-2", "worker-sync-inside-window").await;
     cluster.await_pause("worker-2").await;
     cluster.kill("worker-2").await;
     traffic.await_read(false).await;

@@ -44,7 +44,7 @@ pub async fn run(
             let store = pieces.iter().find(|store| store.piece == rows.piece);
             store_lines(writer, store.ok_or_else(|| Setback::unreadable("the snapshot"))?, rows.lines).await?;
             report(Loading::Copied(copied));
-            failpoint::reach("sync-while-copying");
+            failpoint::reach("worker-sync-while-copying");
             next = batches.message().await?;
         }
         report(Loading::Indexing);

@@ -18,6 +18,8 @@ mod window;
 pub use config::SyncConfig;
 
 use crate::Worker;
+use crate::postgres::admin::Admin;
+use howdah_common::tls::NodeIdentity;
 use howdah_proto::sync::sync_server::{self, SyncServer};
 use howdah_proto::sync::{
     Feed, Following, Keeping, LocateRequest, Position, Progress, Publication, Replica, ReplicaId, Rows,
@@ -50,10 +52,17 @@ const OPTIONS: &str = "-c application_name=howdah\\ sync -c DateStyle=ISO -c Int
 
 /// The replicas that this worker receives.
 pub struct Syncs {
-    config: SyncConfig,
+    means: Arc<Means>,
     running: Mutex<HashMap<u32, Running>>,
     /// The databases that must be left alone, and until when.
     vacated: Mutex<HashMap<String, Instant>>,
+}
+
+/// All that a target needs.
+struct Means {
+    admin: Arc<Admin>,
+    identity: NodeIdentity,
+    config: SyncConfig,
 }
 
 struct Running {
@@ -62,8 +71,27 @@ struct Running {
 }
 
 impl Syncs {
-    pub fn new(config: SyncConfig) -> Self {
-        Syncs { config, running: Mutex::default(), vacated: Mutex::default() }
+    pub fn new(admin: Arc<Admin>, identity: NodeIdentity, config: SyncConfig) -> Self {
+        let means = Arc::new(Means { admin, identity, config });
+        Syncs { means, running: Mutex::default(), vacated: Mutex::default() }
+    }
+
+    /// Starts a replica, or goes on with it. One that is broken says so once, and is then built again.
+    pub fn keep(&self, Keeping { replica, hold_up }: Keeping) -> Progress {
+        let Some(replica) = replica.filter(|replica| !self.is_vacated(&replica.database)) else {
+            return Progress::default();
+        };
+        let mut running = self.running.lock();
+        let known = running.get(&replica.id).map(|running| &running.target);
+        let progress = known.map(|target| target.held_up_by(hold_up)).unwrap_or_default();
+        let is_broken = progress.stage() == Stage::Broken;
+        if !is_broken && known.is_some_and(|target| target.replica == replica) {
+            return progress;
+        }
+        let target = Arc::new(Target::new(replica));
+        let task = tokio::spawn(target::run(self.means.clone(), target.clone(), is_broken));
+        running.insert(target.replica.id, Running { target, _task: AbortOnDropHandle::new(task) });
+        if is_broken { progress } else { Progress::default() }
     }
 
     /// Closes the connections to a database for a while.
@@ -89,7 +117,7 @@ impl Syncs {
 }
 
 /// Runs long work that holds table locks. It is ended if DDL waits for them, since every client would queue behind that.
-async fn giving_way<T>(worker: &Worker, work: impl Future<Output = T>) -> T {
+async fn giving_way<T>(admin: &Admin, work: impl Future<Output = T>) -> T {
     let end_blockers = "SELECT pg_terminate_backend(blocker) FROM pg_locks l, unnest(pg_blocking_pids(l.pid)) blocker \
         WHERE locktype = 'relation' AND waitstart < now() - interval '300 ms' \
           AND blocker IN (SELECT pid FROM pg_stat_activity WHERE application_name = 'howdah sync' AND usename = user)";
@@ -97,7 +125,7 @@ async fn giving_way<T>(worker: &Worker, work: impl Future<Output = T>) -> T {
     loop {
         let watch = async {
             sleep(GIVE_WAY_INTERVAL).await;
-            worker.admin.connect_anywhere().await?.batch_execute(end_blockers).await
+            admin.connect_anywhere().await?.batch_execute(end_blockers).await
         };
         tokio::select! {
             outcome = &mut work => return outcome,
@@ -139,22 +167,7 @@ impl sync_server::Sync for Service {
     type FollowStream = ReceiverStream<Result<Feed, Status>>;
 
     async fn keep(&self, request: Request<Keeping>) -> Result<Response<Progress>, Status> {
-        let Keeping { replica, hold_up } = request.into_inner();
-        let (replica, syncs) = (replica.unwrap_or_default(), &self.0.syncs);
-        if syncs.is_vacated(&replica.database) {
-            return Ok(Response::new(Progress::default()));
-        }
-        let mut running = syncs.running.lock();
-        let known = running.get(&replica.id).map(|running| &running.target);
-        let progress = known.map(|target| target.held_up_by(hold_up)).unwrap_or_default();
-        let is_broken = progress.stage() == Stage::Broken;
-        if is_broken || known.is_none_or(|target| target.replica != replica) {
-            let target = Arc::new(Target::new(replica));
-            let task = tokio::spawn(target::run(self.0.clone(), target.clone(), is_broken));
-            running.insert(target.replica.id, Running { target, _task: AbortOnDropHandle::new(task) });
-            return Ok(Response::new(if is_broken { progress } else { Progress::default() }));
-        }
-        Ok(Response::new(progress))
+        Ok(Response::new(self.0.syncs.keep(request.into_inner())))
     }
 
     async fn inspect(&self, request: Request<ReplicaId>) -> Result<Response<Progress>, Status> {
@@ -163,7 +176,7 @@ impl sync_server::Sync for Service {
 
     async fn catch_up(&self, request: Request<ReplicaId>) -> Result<Response<Position>, Status> {
         let target = self.0.syncs.target(request.get_ref().id).ok_or_else(|| Status::not_found("it is not here"))?;
-        Ok(Response::new(Position { position: target.catch_up(&self.0).await? }))
+        Ok(Response::new(Position { position: target.catch_up(&self.0.syncs.means).await? }))
     }
 
     async fn tidy(&self, request: Request<Wanted>) -> Result<Response<Tidied>, Status> {
@@ -178,7 +191,7 @@ impl sync_server::Sync for Service {
 
     async fn snapshot(&self, request: Request<SnapshotRequest>) -> Result<Response<Self::SnapshotStream>, Status> {
         let (worker, request) = (self.0.clone(), request.into_inner());
-        Ok(stream(|outlet| async move { giving_way(&worker, source::snapshot(&worker, request, outlet)).await }))
+        Ok(stream(|outlet| async move { giving_way(&worker.admin, source::snapshot(&worker, request, outlet)).await }))
     }
 
     async fn follow(&self, request: Request<Streaming<Following>>) -> Result<Response<Self::FollowStream>, Status> {

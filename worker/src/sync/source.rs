@@ -74,7 +74,7 @@ pub async fn publish(worker: &Worker, replica: &Replica) -> Result<Publication, 
         tokio::time::sleep(WRITER_POLL).await;
     };
     client.query_typed("SELECT howdah.publish($1)", &[(&id, Type::INT8)]).await?;
-    failpoint::reach("sync-after-publish");
+    failpoint::reach("worker-sync-after-publish");
     Ok(Publication { tables, bytes: tables_of(&client, replica).await?.iter().map(|it| it.bytes as u64).sum() })
 }
 
@@ -87,7 +87,7 @@ pub async fn snapshot(worker: &Worker, request: SnapshotRequest, outlet: Outlet<
         false => sender.begin_at_new_slot(&format!("{PREFIX}{}", replica.id), false).await?,
     };
     outlet.send(Ok(Rows { position, ..Rows::default() })).await?;
-    failpoint::reach("sync-after-slot");
+    failpoint::reach("worker-sync-after-slot");
     for table in tables.iter().filter(|table| table.is_unlogged == request.unlogged) {
         let rows = |piece, lines: BytesMut| Rows { position, table: table.name.clone(), piece, lines: lines.freeze() };
         let mut pieces = BTreeMap::<u32, BytesMut>::new();
@@ -247,7 +247,7 @@ impl Stream<'_> {
         self.unsent.is_checkpoint = true;
         self.flush().await?;
         let query = format!("SELECT howdah.feed_checksums({})", self.replica.id);
-        let checksums = giving_way(self.worker, checkpoint.sender.run(&query)).await?.pop();
+        let checksums = giving_way(&self.worker.admin, checkpoint.sender.run(&query)).await?.pop();
         Ok(self.outlet.send(Ok(Feed { checksums, ..Feed::default() })).await?)
     }
 }

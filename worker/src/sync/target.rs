@@ -2,8 +2,7 @@
 
 use super::load::{self, Loading};
 use super::window::Writer;
-use super::{Setback, giving_way};
-use crate::Worker;
+use super::{Means, Setback, giving_way};
 use futures::FutureExt;
 use howdah_common::failpoint;
 use howdah_proto::sync::sync_client::SyncClient;
@@ -61,11 +60,14 @@ struct Applied {
 }
 
 /// Returns once the replica is broken.
-pub async fn run(worker: Arc<Worker>, target: Arc<Target>, mut must_build: bool) {
+pub async fn run(means: Arc<Means>, target: Arc<Target>, mut must_build: bool) {
     let mut pause = FIRST_PAUSE;
     loop {
-        let Err(setback) = target.advance(&worker, &mut must_build).await;
+        let Err(setback) = target.advance(&means, &mut must_build).await;
         let source = target.state.lock().following.take();
+        if source.is_some() {
+            pause = FIRST_PAUSE;
+        }
         let setback = match (setback, source) {
             // DDL fails a window in many ways, and the source knows if that was the cause.
             (fault @ Setback::Fault(_), Some(mut source)) => match target.locate(&mut source, false).await {
@@ -123,15 +125,17 @@ impl Target {
         self.note(|progress| progress.stage = stage.into());
     }
 
-    async fn connect(&self, worker: &Worker) -> Result<Source, Setback> {
-        Ok(SyncClient::new(worker.cluster.connect_to(&self.replica.source).await?)
-            .max_decoding_message_size(usize::MAX))
+    async fn connect(&self, means: &Means) -> Result<Source, Setback> {
+        Ok(SyncClient::new(
+            means.identity.endpoint(&self.replica.source)?.connect().await.map_err(anyhow::Error::from)?,
+        )
+        .max_decoding_message_size(usize::MAX))
     }
 
-    async fn advance(&self, worker: &Worker, must_build: &mut bool) -> Result<Infallible, Setback> {
-        let (mut source, mut writer) = (self.connect(worker).await?, Writer::connect(worker, &self.replica).await?);
+    async fn advance(&self, means: &Means, must_build: &mut bool) -> Result<Infallible, Setback> {
+        let (mut source, mut writer) = (self.connect(means).await?, Writer::connect(means, &self.replica).await?);
         if *must_build || writer.position <= 0 {
-            giving_way(worker, self.build(&mut writer, &mut source)).await?;
+            giving_way(&means.admin, self.build(&mut writer, &mut source)).await?;
             *must_build = false;
         }
         let position = writer.position.cast_unsigned();
@@ -148,7 +152,7 @@ impl Target {
             }
         }
         tokio::select! {
-            setback = self.apply_all(worker, writer, feeds, &requests) => setback,
+            setback = self.apply_all(means, writer, feeds, &requests) => setback,
             setback = self.keep_time(source, &requests) => setback,
         }
     }
@@ -158,7 +162,7 @@ impl Target {
         let publication = source.publish(self.replica.clone()).await?.into_inner();
         let build = "SELECT howdah.build_replica($1::jsonb, $2::jsonb)";
         writer.call(build, &[(&self.replica.description, Type::TEXT), (&publication.tables, Type::TEXT)]).await?;
-        failpoint::reach("sync-after-build");
+        failpoint::reach("worker-sync-after-build");
         writer.look().await?;
         self.note(|it| (it.stage, it.copied_bytes, it.total_bytes) = (Stage::Copying.into(), 0, publication.bytes));
         let report = |loading| match loading {
@@ -166,13 +170,13 @@ impl Target {
             Loading::Indexing => self.enter(Stage::Indexing),
         };
         load::run(writer, source, &self.replica, false, report).await?;
-        failpoint::reach("sync-after-load");
+        failpoint::reach("worker-sync-after-load");
         Ok(())
     }
 
     async fn apply_all(
         &self,
-        worker: &Worker,
+        means: &Means,
         mut writer: Writer<'_>,
         mut feeds: Streaming<Feed>,
         requests: &UnboundedSender<Following>,
@@ -194,13 +198,13 @@ impl Target {
             self.applied.send_replace(Applied { position, recorded: writer.position.cast_unsigned() });
             requests.send(Following { position, ..Following::default() })?;
             if feed.is_checkpoint {
-                giving_way(worker, self.compare(&writer, &mut feeds)).await?;
+                giving_way(&means.admin, self.compare(&writer, &mut feeds)).await?;
             }
         }
     }
 
     async fn compare(&self, writer: &Writer<'_>, feeds: &mut Streaming<Feed>) -> Result<(), Setback> {
-        failpoint::reach("sync-before-comparing");
+        failpoint::reach("worker-sync-before-comparing");
         let own: String = writer.value("SELECT howdah.replica_checksums($1)", &[(&writer.replica, Type::INT4)]).await?;
         let theirs = next(feeds).await?.checksums.unwrap_or_default();
         let [own, theirs] = [own, theirs].map(|text| serde_json::from_str::<BTreeMap<String, String>>(&text).ok());
@@ -248,7 +252,7 @@ impl Target {
     }
 
     /// Returns the position that is then recorded.
-    pub async fn catch_up(&self, worker: &Worker) -> Result<u64, Setback> {
+    pub async fn catch_up(&self, means: &Means) -> Result<u64, Setback> {
         let (source, has_unlogged) = {
             let state = self.state.lock();
             (state.following.clone().filter(|_| state.has_been_compared), state.has_unlogged)
@@ -257,7 +261,7 @@ impl Target {
         let reached = tokio::time::timeout(LAST_STRETCH, self.reach(&mut source, true)).await;
         let recorded = reached.map_err(|_| Setback::Passing("it has fallen behind".into()))??.recorded;
         if has_unlogged {
-            load::run(&mut Writer::connect(worker, &self.replica).await?, &mut source, &self.replica, true, drop)
+            load::run(&mut Writer::connect(means, &self.replica).await?, &mut source, &self.replica, true, drop)
                 .await?;
         }
         Ok(recorded)

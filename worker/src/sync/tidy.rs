@@ -9,9 +9,9 @@ use tokio_postgres::types::Type;
 
 /// Returns false if something is still left, as when its lock was in use.
 pub async fn run(worker: &Worker, wanted: &Wanted) -> Result<bool, Setback> {
-    failpoint::reach("sync-before-tidying");
+    failpoint::reach("worker-sync-before-tidying");
     let ids: Vec<_> = wanted.replicas.iter().map(|&id| i64::from(id)).collect();
-    let (horizon, most_lag) = (i64::from(wanted.horizon), i64::from(worker.syncs.config.sync_max_lag_mb) << 20);
+    let (horizon, most_lag) = (i64::from(wanted.horizon), i64::from(worker.syncs.means.config.sync_max_lag_mb) << 20);
     let client = worker.admin.connect_anywhere().await?;
     let query = "SELECT slot_name::text FROM pg_replication_slots, substring(slot_name FROM '^' || $3 || '(\\d+)$') id \
         WHERE id::bigint <= $2 AND (id::bigint <> ALL ($1) OR pg_current_wal_lsn() - restart_lsn > $4)";

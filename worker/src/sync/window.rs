@@ -3,8 +3,7 @@
 //! PostgreSQL enforces the exclusion, so the daemon needs no mutex, and its death leaks no lock.
 
 use super::fold::Fold;
-use super::{OPTIONS, Setback, SyncConfig};
-use crate::Worker;
+use super::{Means, OPTIONS, Setback, SyncConfig};
 use howdah_common::failpoint;
 use howdah_proto::sync::{Change, Replica, Row, Table, Value};
 use serde::Deserialize;
@@ -44,9 +43,9 @@ pub struct Writer<'a> {
 pub type Parameters<'a> = [(&'a (dyn ToSql + Sync), Type)];
 
 impl<'a> Writer<'a> {
-    pub async fn connect(worker: &'a Worker, replica: &Replica) -> Result<Self, Setback> {
-        let client = worker.admin.connect_alone(&replica.database, OPTIONS).await?;
-        let (config, replica) = (&worker.syncs.config, replica.id.cast_signed());
+    pub async fn connect(means: &'a Means, replica: &Replica) -> Result<Self, Setback> {
+        let client = means.admin.connect_alone(&replica.database, OPTIONS).await?;
+        let (config, replica) = (&means.config, replica.id.cast_signed());
         let mut writer = Writer { client, replica, stores: Vec::new(), position: -1, config, tables: HashMap::new() };
         writer.look().await?;
         Ok(writer)
@@ -112,7 +111,7 @@ impl<'a> Writer<'a> {
         let position = position.cast_signed();
         self.call("SELECT howdah.close_window($1, $2)", &[(&self.replica, Type::INT4), (&position, Type::INT8)])
             .await?;
-        failpoint::reach("sync-inside-window");
+        failpoint::reach("worker-sync-inside-window");
         self.client.batch_execute("COMMIT").await?;
         self.position = position;
         Ok(())

@@ -136,7 +136,7 @@ async fn attempt(
     });
     try_join_all(close).await?;
     let paused = Instant::now();
-    failpoint::reach("cut-over-after-pause");
+    failpoint::reach("coordinator-cut-over-after-pause");
 
     let feeds: Vec<_> = ends.targets.iter().map(|target| target.replica.id.to_string()).collect();
     let groups: BTreeSet<_> = match ends.shard {
@@ -149,11 +149,11 @@ async fn attempt(
     };
     executor.call_each(groups.iter().map(fence).collect()).await?;
     let fenced = paused.elapsed();
-    failpoint::reach("cut-over-after-fence");
+    failpoint::reach("coordinator-cut-over-after-fence");
     let catch_up = targets.iter_mut().zip(&ends.targets).map(|(it, end)| it.catch_up(ReplicaId { id: end.replica.id }));
     let positions = try_join_all(catch_up).await?;
     let caught_up = paused.elapsed();
-    failpoint::reach("cut-over-after-catch-up");
+    failpoint::reach("coordinator-cut-over-after-catch-up");
 
     if let Some(shard) = ends.shard {
         let entries = multirange(ends.targets.iter().flat_map(|target| &target.entries));
@@ -171,10 +171,10 @@ async fn attempt(
     }
     executor.change_schema(vec![Change::CutOver(transfer.clone())]);
     let adopted = paused.elapsed();
-    failpoint::reach("cut-over-before-commit");
+    failpoint::reach("coordinator-cut-over-before-commit");
     executor.commit().await?;
     tracing::info!(transfer = %transfer.id(), ?fenced, ?caught_up, ?adopted, committed = ?paused.elapsed(), "cut over");
-    failpoint::reach("cut-over-after-commit");
+    failpoint::reach("coordinator-cut-over-after-commit");
 
     let schema_version = coordinator.view().schema_version.0;
     for (requests, _) in &pauses {
