@@ -1,6 +1,6 @@
 //! The worker's PostgreSQL: its process and the connections to it.
 
-pub(crate) mod admin;
+pub mod admin;
 pub(crate) mod backends;
 pub(crate) mod connection;
 pub(crate) mod platform;

@@ -134,9 +134,9 @@ async fn giving_way<T>(admin: &Admin, work: impl Future<Output = T>) -> T {
     }
 }
 
-pub struct Service(Arc<Worker>);
+pub(crate) struct Service(Arc<Worker>);
 
-pub fn service(worker: Arc<Worker>) -> SyncServer<Service> {
+pub(crate) fn service(worker: Arc<Worker>) -> SyncServer<Service> {
     SyncServer::new(Service(worker)).max_decoding_message_size(usize::MAX)
 }
 
