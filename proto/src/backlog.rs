@@ -40,7 +40,7 @@ impl Backlog {
     }
 
     /// Returns the ends of the waiting leases.
-    pub fn refuse(&mut self, cause: &str) -> Vec<Event> {
+    pub fn turn_away(&mut self, cause: &str) -> Vec<Event> {
         self.requests.retain(|request| !self.leases.contains(&request.lease));
         self.leases.drain().map(|lease| unavailable(lease, cause)).collect()
     }

@@ -6,7 +6,7 @@ use crate::check::assert_sound;
 use anyhow::ensure;
 use howdah_integration_tests::faults::await_tidiness;
 use howdah_integration_tests::load::{Load, Workload};
-use howdah_integration_tests::workloads::{Bank, Moves};
+use howdah_integration_tests::workloads::{Bank, Business, Moves};
 use howdah_integration_tests::{Answer, Cluster, ClusterOptions, Comparison, Connection, Twins, eventually};
 use std::sync::Arc;
 use std::time::Duration;
@@ -98,7 +98,10 @@ async fn every_kind_of_table_keeps_its_rows_and_rules() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn clients_of_every_coordinator_see_no_error() {
     let cluster = Cluster::start_with(ClusterOptions { workers: 3, coordinators: 3, ..Default::default() }).await;
-    let (bank, moves) = (Arc::new(Bank::default()), Arc::new(Moves));
+    // None of these conflicts with another in a way that fails.
+    let business =
+        vec![Business::Transfer, Business::Transfer, Business::TotalByItself, Business::TotalInRepeatableRead];
+    let (bank, moves) = (Arc::new(Bank(business)), Arc::new(Moves));
     bank.set_up(&cluster).await;
     let (mut clients, mut movers) = (Load::new(1), Load::new(2));
     clients.add(&cluster, bank.clone(), Duration::from_millis(20));
@@ -106,9 +109,8 @@ async fn clients_of_every_coordinator_see_no_error() {
     movers.demand_progress(2).await;
     movers.stop().await;
     clients.stop().await;
-    // Transfers in opposite directions deadlock on one PostgreSQL too.
     let errors = clients.records().into_iter().flat_map(|record| record.errors.into_keys());
-    assert_eq!(errors.filter(|code| code != "40P01").collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(errors.collect::<Vec<_>>(), [""; 0]);
     assert_eq!([clients.violations(), movers.violations(), bank.check(&cluster).await].concat(), [""; 0]);
     await_tidiness(&cluster).await;
 }

@@ -69,8 +69,10 @@ impl Stream {
                     since = Instant::now();
                 }
                 _ if since.elapsed() >= PATIENCE => {
-                    let ends =
-                        self.backlog.lock().refuse("its primary is down, or has lost touch with a synchronous standby");
+                    let ends = self
+                        .backlog
+                        .lock()
+                        .turn_away("its primary is down, or has lost touch with a synchronous standby");
                     ends.into_iter().for_each(|end| drop(self.events.send(end)));
                 }
                 _ => {}
