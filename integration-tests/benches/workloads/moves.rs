@@ -20,6 +20,10 @@ impl Moves {
         load: Option<&Load<'_>>,
         system: &System<'_>,
     ) -> anyhow::Result<()> {
+        // Otherwise the longest transaction is one that waits for its connection and its first plan.
+        if let Some(load) = load {
+            load.run_on(system).await?;
+        }
         let is_done = Cell::new(false);
         let moving = async {
             let started = Instant::now();

@@ -4,13 +4,13 @@
 //! learn the final position, and they answer once they have committed all up to it. The same transaction then sets the
 //! source aside and makes the copies shards, so a crash at any step leaves exactly one of the two in use.
 
-use super::ends::{Ends, multirange};
+use super::ends::{Ends, Target, multirange};
 use crate::Coordinator;
 use crate::executor::{Call, Executor};
 use crate::schema;
 use futures::future::{join_all, try_join_all};
 use howdah_common::catalog::Change;
-use howdah_common::error::SqlError;
+use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
 use howdah_common::jobs::{Goal, Transfer};
 use howdah_common::{failpoint, quote};
@@ -29,7 +29,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
 
 /// How long a pause waits for the transactions that use the shard. It grows to a tenth of the time spent trying.
-const LEAST_PATIENCE: Duration = Duration::from_millis(80);
+const LEAST_PATIENCE: Duration = Duration::from_millis(50);
 const MOST_PATIENCE: Duration = Duration::from_secs(10);
 /// Clients get this many times as long as an attempt took before the next one.
 const REST: u32 = 2;
@@ -91,7 +91,7 @@ impl Attempts {
                 tracing::debug!(transfer = %transfer.id(), ?took, cause, "did not cut over");
             }
             // Clients that were held back go first.
-            sleep(took.min(LEAST_PATIENCE)).await;
+            sleep(took.min(2 * LEAST_PATIENCE)).await;
             drop(turn);
             (outcome, took)
         });
@@ -155,20 +155,7 @@ async fn attempt(
     let caught_up = paused.elapsed();
     failpoint::reach("coordinator-cut-over-after-catch-up");
 
-    if let Some(shard) = ends.shard {
-        let entries = multirange(ends.targets.iter().flat_map(|target| &target.entries));
-        let give_up = Call::internal("SELECT howdah.give_up($1, $2, $3, $4)").bind(transfer.id());
-        executor.call(ends.source, give_up.bind(transfer.order.colocation).bind(shard.id).bind(entries)).await?;
-    }
-    let adopt = ends.targets.iter().zip(positions).map(|(target, reached)| {
-        let adopt = Call::internal("SELECT howdah.adopt($1, $2)").bind(target.replica.id);
-        (target.group, adopt.bind(reached.get_ref().position))
-    });
-    executor.call_each(adopt.collect()).await?;
-    match &transfer.order.goal {
-        Goal::Distribute { plan, .. } => schema::complete_distribution(&mut executor, plan).await?,
-        _ => schema::install_code(&mut executor, &Vec::from_iter(ends.targets.iter().map(|it| it.group))).await?,
-    }
+    swap(&mut executor, transfer, ends, positions.iter().map(|reached| reached.get_ref().position)).await?;
     executor.change_schema(vec![Change::CutOver(transfer.clone())]);
     let adopted = paused.elapsed();
     failpoint::reach("coordinator-cut-over-before-commit");
@@ -181,6 +168,37 @@ async fn attempt(
         requests.send(Pausing { schema_version, ..Pausing::default() }).ok();
     }
     join_all(pauses.iter_mut().map(|(_, replies)| replies.message())).await;
+    Ok(())
+}
+
+/// Sets the source aside and makes shards of the copies, in as few round trips as can be.
+async fn swap(
+    executor: &mut Executor,
+    transfer: &Transfer,
+    ends: &Ends,
+    positions: impl Iterator<Item = u64>,
+) -> SqlResult<()> {
+    let adopt = |(target, reached): (&Target, u64)| {
+        (target.group, Call::internal("SELECT howdah.adopt($1, $2)").bind(target.replica.id).bind(reached))
+    };
+    let mut calls: Vec<_> = ends.targets.iter().zip(positions).map(adopt).collect();
+    if let Some(shard) = ends.shard {
+        let entries = multirange(ends.targets.iter().flat_map(|target| &target.entries));
+        let give_up = Call::internal("SELECT howdah.give_up($1, $2, $3, $4)").bind(transfer.id());
+        let give_up = give_up.bind(transfer.order.colocation).bind(shard.id).bind(entries);
+        match calls.iter().any(|(group, _)| *group == ends.source) {
+            true => drop(executor.call(ends.source, give_up).await?),
+            false => calls.push((ends.source, give_up)),
+        }
+    }
+    let has_triggers = executor.call_each(calls).await?.iter().any(|reply| reply.value() == "t");
+    if let Goal::Distribute { plan, .. } = &transfer.order.goal {
+        return schema::complete_distribution(executor, plan).await;
+    }
+    let has_code = Call::internal("SELECT EXISTS (SELECT FROM howdah.local_code)").staying_prepared();
+    if has_triggers || executor.call(GroupId::HOME, has_code).await?.value() == "t" {
+        schema::install_code(executor, &Vec::from_iter(ends.targets.iter().map(|target| target.group))).await?;
+    }
     Ok(())
 }
 

@@ -1,4 +1,7 @@
 -- The steps of the schema change that puts replicas in their source's place. `replicas.sql` has the terms.
+--
+-- Clients wait for them. So schemas are renamed in the catalog itself, which spares the event triggers, and whatever can be
+-- dropped later is.
 
 -- Stops the writers of a feed's tables, and waits for those that are under way or prepared.
 CREATE FUNCTION howdah.fence(ids bigint[]) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -16,7 +19,7 @@ DECLARE
     retired text := format('howdah_shard_retired_%s_', transfer);
     stores oid[];
 BEGIN
-    PERFORM howdah.drop_feed(id) FROM howdah.feeds WHERE (wanted ->> 'shard')::bigint = shard_id;
+    UPDATE howdah.feeds SET wanted = NULL WHERE (wanted ->> 'shard')::bigint = shard_id;
     WITH moved AS (
         UPDATE howdah.stores SET replica = -transfer
         WHERE (replica, id) = (0, shard_id) AND relation IN (SELECT relation FROM howdah.tables WHERE colocation = own_colocation)
@@ -24,12 +27,12 @@ BEGIN
     SELECT array_agg(shard) INTO stores FROM moved;
     PERFORM howdah.execute(ARRAY[format('LOCK TABLE ONLY %s', store::regclass)]) FROM unnest(stores) store;
     PERFORM howdah.switch_reference_triggers(-transfer, 'DISABLE');
-    PERFORM howdah.execute(ARRAY[format('ALTER SCHEMA %I RENAME TO %I', nspname, replace(nspname, prefix, retired))])
-    FROM pg_namespace WHERE starts_with(nspname, prefix);
     INSERT INTO howdah.replicas VALUES (-transfer, own_colocation, ARRAY[retired], hashes);
     DELETE FROM howdah.copies WHERE shard = shard_id;
     DELETE FROM howdah.seals WHERE shard = ANY (stores);
     UPDATE howdah.tables SET given_up = given_up + hashes WHERE colocation = own_colocation;
+    -- Last, because it makes PostgreSQL plan every statement again.
+    UPDATE pg_namespace SET nspname = replace(nspname, prefix, retired) WHERE starts_with(nspname, prefix);
 END $$;
 
 -- Gives a piece's tables the schemas of its shard.
@@ -42,20 +45,21 @@ BEGIN
         FROM pg_namespace WHERE starts_with(nspname, format('howdah_shard_%s_', copy)) AND copy <> shard_id
     LOOP
         IF to_regnamespace(schema.new) IS NULL THEN
-            EXECUTE format('ALTER SCHEMA %I RENAME TO %I', schema.old, schema.new);
+            UPDATE pg_namespace SET nspname = schema.new WHERE oid = schema.oid;
         ELSE
             PERFORM howdah.execute(ARRAY(
                 SELECT format('ALTER TABLE %s SET SCHEMA %I', oid::regclass, schema.new) FROM howdah.stores JOIN pg_class ON oid = shard
-                WHERE id = copy AND relnamespace = schema.oid) || format('DROP SCHEMA %I', schema.old));
+                WHERE relnamespace = schema.oid) || format('DROP SCHEMA %I', schema.old));
         END IF;
     END LOOP;
 END $$;
 
--- Makes shards of a replica that has caught up to `reached`.
-CREATE FUNCTION howdah.adopt(own bigint, reached bigint) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Makes shards of a replica that has caught up to `reached`, and says whether they have triggers of users'.
+CREATE FUNCTION howdah.adopt(own bigint, reached bigint) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     r howdah.replicas;
-    piece record;
+    has_triggers boolean := EXISTS (SELECT FROM howdah.stores JOIN pg_trigger ON tgrelid = shard
+                                    WHERE replica = own AND NOT tgisinternal AND NOT howdah.is_own_function(tgfoid));
 BEGIN
     DELETE FROM howdah.replicas WHERE (id, position) = (own, reached) RETURNING * INTO r;
     IF NOT FOUND THEN
@@ -64,9 +68,9 @@ BEGIN
     PERFORM howdah.execute(ARRAY[format('DROP INDEX %s', indexrelid::regclass)])
     FROM howdah.stores JOIN pg_index ON indrelid = shard WHERE replica = own AND howdah.name_of(indexrelid) = 'howdah_sync_' || shard;
     PERFORM howdah.switch_reference_triggers(own, 'ENABLE');
-    FOR piece IN SELECT * FROM jsonb_to_recordset(r.wanted -> 'pieces') p (copy bigint, id bigint) LOOP
-        PERFORM howdah.rename_piece(piece.copy, piece.id);
-        UPDATE howdah.stores SET replica = 0, id = piece.id WHERE (replica, id) = (own, piece.copy);
-    END LOOP;
+    UPDATE howdah.stores s SET replica = 0, id = p.id FROM jsonb_to_recordset(r.wanted -> 'pieces') p (copy bigint, id bigint)
+    WHERE (s.replica, s.id) = (own, p.copy);
     UPDATE howdah.tables SET given_up = given_up - r.entries WHERE colocation = r.colocation AND given_up && r.entries;
+    PERFORM howdah.rename_piece(p.copy, p.id) FROM jsonb_to_recordset(r.wanted -> 'pieces') p (copy bigint, id bigint);
+    RETURN has_triggers;
 END $$;

@@ -115,7 +115,7 @@ CREATE FUNCTION howdah.feed_of(own bigint) RETURNS howdah.feeds LANGUAGE plpgsql
 DECLARE
     feed howdah.feeds := (SELECT f FROM howdah.feeds f WHERE id = own);
 BEGIN
-    IF feed.id IS NULL THEN
+    IF feed.wanted IS NULL THEN
         RAISE no_data_found USING MESSAGE = 'its tables have been altered';
     END IF;
     RETURN feed;

@@ -25,7 +25,8 @@ CREATE TABLE howdah.replicas (
     position bigint
 );
 
-CREATE TABLE howdah.feeds (id bigint PRIMARY KEY, colocation bigint NOT NULL, wanted jsonb NOT NULL, tables jsonb NOT NULL);
+-- `wanted` is NULL once its shard has moved away.
+CREATE TABLE howdah.feeds (id bigint PRIMARY KEY, colocation bigint NOT NULL, wanted jsonb, tables jsonb NOT NULL);
 
 -- The tables that log whole rows only for a feed's sake, and the replica identity that is their own.
 CREATE TABLE howdah.identities (store oid PRIMARY KEY, identity "char" NOT NULL);
