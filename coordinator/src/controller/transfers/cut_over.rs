@@ -123,6 +123,7 @@ async fn attempt(
     executor.begin_statement();
     executor.begin_regardless();
     executor.transaction.open_implicitly();
+    executor.hold_groups(Call::internal("SELECT howdah.hold_groups($1)").bind(ends.shard.is_none())).await?;
     // A schema change needs every group, and their connections may have yet to be opened.
     let greet = Call::internal("SELECT howdah.check_key($1)").bind(&catalog.cluster_key.0);
     executor.call_each(executor.groups().into_iter().map(|group| (group, greet.clone())).collect()).await?;
