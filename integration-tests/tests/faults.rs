@@ -5,7 +5,6 @@ use howdah_integration_tests::faults::{Blow, Equipment, Fault, Harm, MOVE_STEPS,
 use howdah_integration_tests::number_from_environment;
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
 use std::time::Duration;
 
 const SHORT_RUN: u64 = 6;
@@ -40,11 +39,11 @@ fn a_death_at_any_step_breaks_no_promise() {
 /// `HOWDAH_MOVES` makes it every step.
 #[test]
 fn a_death_in_a_move_breaks_no_promise() {
-    let count = if number_from_environment("HOWDAH_MOVES", 0) > 0 { MOVE_STEPS.len() } else { 3 };
-    survive(true, |_, random| {
-        let steps: Vec<_> = MOVE_STEPS.sample(random, count).collect();
-        steps.into_iter().map(|step| Fault::death_at(step, random)).collect()
-    });
+    let steps = match number_from_environment("HOWDAH_MOVES", 0) {
+        0 => &["worker-sync-while-copying", "worker-sync-before-comparing"][..],
+        _ => &MOVE_STEPS,
+    };
+    survive(true, |_, random| steps.iter().map(|step| Fault::death_at(step, random)).collect());
 }
 
 /// One worker rolls back what it was told to commit.

@@ -27,11 +27,10 @@ mod portals;
 mod prepare;
 mod query;
 mod read_back;
-mod replica_reads;
 mod settings;
 mod shared_names;
 mod simple;
-mod standby_reads;
+mod stale_reads;
 mod table_locks;
 
 pub use crate::wire::Stream;

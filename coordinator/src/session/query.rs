@@ -81,12 +81,7 @@ impl Session {
         let (mut run, mut routed) = self.begin_query(query, portal, true).await?;
         self.executor.claim(routed.reach()).await?;
         if self.executor.settings.reads_replicas
-            && let Some(count) = Box::pin(self.read_replica(&routed, &mut run, portal, manner)).await?
-        {
-            return Ok(Completion::Tag(command_tag(plan.command, count)));
-        }
-        if self.executor.settings.reads_replicas
-            && let Some(count) = Box::pin(self.read_standby(&routed, &mut run, portal, manner)).await?
+            && let Some(count) = Box::pin(self.read_stale(&routed, &mut run, portal, manner)).await?
         {
             return Ok(Completion::Tag(command_tag(plan.command, count)));
         }

@@ -58,6 +58,11 @@ CREATE TABLE howdah.stores (
 CREATE VIEW howdah.shards AS
 SELECT relation, id, shard, min_hash, max_hash FROM howdah.stores WHERE replica = howdah.replica_in_hand();
 
+-- The same for what runs in a session of pg_dump, which forbids itself all views but the system's own.
+CREATE FUNCTION howdah.held_shards() RETURNS SETOF howdah.stores LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT * FROM howdah.stores WHERE replica = 0;
+END;
+
 GRANT SELECT ON howdah.tables, howdah.stores, howdah.shards TO PUBLIC;
 
 CREATE FUNCTION howdah.is_home() RETURNS boolean

@@ -66,7 +66,7 @@ DECLARE
 BEGIN
     EXECUTE format('SELECT jsonb_agg(jsonb_build_object(''shell'', s.relation::regclass::text, ''part'', p.part,
                                                         ''figures'', jsonb_build_object(%s)))
-                    FROM howdah.shards s, howdah.stored_parts(s.shard) p, pg_catalog.%I c WHERE c.%I = p.id',
+                    FROM howdah.held_shards() s, howdah.stored_parts(s.shard) p, pg_catalog.%I c WHERE c.%I = p.id',
                    (SELECT string_agg(format('%L, c.%1$I', name), ', ') FROM unnest(columns) name), catalog, id)
     INTO reports;
     RETURN (SELECT coalesce(jsonb_agg(combined), '[]') FROM howdah.combine_figures(reports) combined);
@@ -79,7 +79,7 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN (SELECT coalesce(jsonb_agg(combined), '[]') FROM howdah.combine_figures((
         SELECT jsonb_agg(jsonb_build_object('shell', relation::regclass::text, 'part', part, 'figures', howdah.fork_sizes(id)))
-        FROM (SELECT s.relation, p.* FROM howdah.shards s, howdah.stored_parts(s.shard) p
+        FROM (SELECT s.relation, p.* FROM howdah.held_shards() s, howdah.stored_parts(s.shard) p
               UNION ALL
               SELECT t.relation, p.* FROM howdah.tables t, howdah.stored_parts(t.relation) p
               WHERE with_copies AND t.key IS NULL
@@ -146,4 +146,4 @@ CREATE FUNCTION howdah.report_shards() RETURNS jsonb LANGUAGE sql STABLE SET sea
 RETURN (SELECT coalesce(jsonb_agg(jsonb_build_object('name', t.relation::regclass::text, 'shard', coalesce(s.id, 0), 'size', (
             SELECT sum(fork.value::bigint)
             FROM howdah.stored_parts(coalesce(s.shard, t.relation)) p, jsonb_each(howdah.fork_sizes(p.id)) fork))), '[]')
-        FROM howdah.tables t LEFT JOIN howdah.shards s USING (relation) WHERE t.key IS NULL OR s.shard IS NOT NULL);
+        FROM howdah.tables t LEFT JOIN howdah.held_shards() s USING (relation) WHERE t.key IS NULL OR s.shard IS NOT NULL);

@@ -10,7 +10,7 @@ BEGIN
     FROM unnest(names) WITH ORDINALITY given (name, position)
     JOIN pg_class named ON named.oid = howdah.find(given.name)
     JOIN howdah.tables t ON t.relation = howdah.relation_of('pg_class', named.oid)
-    LEFT JOIN howdah.shards s USING (relation)
+    LEFT JOIN howdah.held_shards() s USING (relation)
     JOIN pg_namespace n ON n.oid = (SELECT relnamespace FROM pg_class WHERE oid = coalesce(s.shard, t.relation))
     JOIN pg_class c ON (c.relnamespace, c.relname) = (n.oid, named.relname)
     WHERE s.shard IS NOT NULL OR t.key IS NULL AND NOT howdah.is_home()
