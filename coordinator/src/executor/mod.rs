@@ -148,7 +148,7 @@ impl Executor {
             client,
             leases: Leases::new(coordinator.registry.clone()),
             login: format!("{database}\0{role}").into(),
-            login_version: planned.schema_version,
+            login_version: planned.plan_version,
             role,
             transaction: Transaction::new(Default::default(), settings.clone()),
             settings,
@@ -223,7 +223,7 @@ impl Executor {
         self.attempt = Attempt { began, deadline, is_first, ..Attempt::default() };
         self.planned = self.coordinator.view();
         if self.database == DatabaseId(0) {
-            self.login_version = self.planned.schema_version;
+            self.login_version = self.planned.plan_version;
         }
         let mut activity = self.leases.handle.activity.lock();
         (activity.transaction, activity.state, activity.statement_start) =
