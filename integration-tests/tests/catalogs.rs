@@ -55,7 +55,8 @@ const INTERFACE: &str = "
 
 /// Applies `replace` to each number that could be the id of a user's object.
 fn replace_ids(text: &str, replace: impl Fn(&str) -> Option<String>) -> String {
-    let runs = text.as_bytes().chunk_by(|one, next| one.is_ascii_digit() == next.is_ascii_digit());
+    // Digits inside a word, as in `gb18030`, are no id.
+    let runs = text.as_bytes().chunk_by(|one, next| one.is_ascii_alphanumeric() == next.is_ascii_alphanumeric());
     let replaced = runs.map(|run| {
         let run = std::str::from_utf8(run).unwrap();
         run.parse::<u32>().is_ok_and(|id| id >= 16384).then(|| replace(run)).flatten().unwrap_or_else(|| run.into())

@@ -60,7 +60,10 @@ impl Migrations {
         for (number, exists) in tables.into_iter().enumerate() {
             let table = format!("made_{number}");
             let found = traces(&table, &mut coordinators, &mut workers).await;
-            let whole = (vec![ROWS.to_string(); coordinators.len()], workers.len(), SHARDS as usize);
+            // A split of `accounts` splits every table that is co-located with it.
+            let listed = format!("SELECT count(*) FROM pg_dist_shard WHERE logicalrelid = to_regclass('{table}')");
+            let shards: usize = coordinators[0].value(&listed).await.parse().expect("a count is a number");
+            let whole = (vec![ROWS.to_string(); coordinators.len()], workers.len(), shards.max(SHARDS as usize));
             let absent = (vec![UNDEFINED_TABLE.to_owned(); coordinators.len()], 0, 0);
             if !(found == whole && exists != Some(false) || found == absent && exists != Some(true)) {
                 violations.push(format!("wrong table: {table} has {found:?}, and that it exists is {exists:?}"));
