@@ -3,8 +3,9 @@
 use crate::{CatalogConfig, CatalogNode};
 use howdah_common::catalog::{Change, Distribution};
 use howdah_common::error::SqlError;
-use howdah_common::ids::{CoordinatorId, DatabaseId, SchemaVersion, TableId};
+use howdah_common::ids::{CoordinatorId, DatabaseId, GroupId, SchemaVersion, TableId};
 use howdah_common::layout::Layout;
+use howdah_common::roster::Standing;
 use howdah_common::tls::{Authority, NodeIdentity};
 use howdah_proto::cluster::cluster_client::ClusterClient;
 use howdah_proto::cluster::{RegisterRequest, Registration};
@@ -116,7 +117,10 @@ async fn a_single_coordinator_registers_workers_and_survives_a_restart() {
     cluster.stop(1).await;
     cluster.start(1).await;
     assert_eq!(cluster.register(1, 1).await.unwrap(), Registration { era: 2, schema_version: 1, ..first });
-    assert_eq!(cluster.register(1, 2).await.unwrap_err().code(), Code::FailedPrecondition);
+    assert_eq!(cluster.register(1, 0).await.unwrap_err().code(), Code::FailedPrecondition);
+    // A worker that comes after a schema change has yet to get the schema.
+    cluster.register(1, 2).await.unwrap();
+    assert!(matches!(cluster.node(1).current().roster.standings.get(&GroupId(2)), Some(Standing::Joining(_))));
     assert_eq!(cluster.node(1).propose("other", vec![]).await.unwrap().unwrap_err().prepared_name, "pending");
     assert_eq!(
         cluster.node(1).colocation(DATABASE, "integer_ops", Layout::Hash, 0, true).await.unwrap_err().code(),
