@@ -135,11 +135,7 @@ impl Cluster {
 
     /// A superuser's connection straight to a worker's PostgreSQL, to see what clients cannot.
     pub async fn connect_behind(&self, worker: &str, database: &str) -> anyhow::Result<Connection> {
-        let socket_directory = self.directory.join(worker).join("socket").canonicalize()?;
-        Connection::open_with(
-            tokio_postgres::Config::new().host_path(socket_directory).user("postgres").dbname(database),
-        )
-        .await
+        connect_behind(&self.directory.join(worker), database).await
     }
 
     /// As [`Cluster::connect_behind`], once that PostgreSQL accepts connections.
@@ -323,6 +319,11 @@ impl Drop for Cluster {
             self.print_logs();
             if std::env::var_os("HOWDAH_KEEP").is_some() {
                 self.scratch.disable_cleanup(true);
+                // A worker's directory may be a disk that goes with the test.
+                for worker in self.worker_names() {
+                    let log = self.directory.join(&worker).join("postgres.log");
+                    std::fs::copy(log, self.log(&format!("{worker}-postgres"))).ok();
+                }
             }
         }
         let daemons = process::end(|| self.howdah_pids(), Signal::SIGTERM, PATIENCE);
@@ -333,7 +334,13 @@ impl Drop for Cluster {
     }
 }
 
-fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub(crate) async fn connect_behind(worker_directory: &Path, database: &str) -> anyhow::Result<Connection> {
+    let socket_directory = worker_directory.join("socket").canonicalize()?;
+    Connection::open_with(tokio_postgres::Config::new().host_path(socket_directory).user("postgres").dbname(database))
+        .await
+}
+
+pub(crate) fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let mut paths: Vec<_> = std::fs::read_dir(directory).into_iter().flatten().flatten().map(|e| e.path()).collect();
     paths.sort();
     paths.into_iter()

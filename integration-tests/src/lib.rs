@@ -8,6 +8,7 @@ pub mod cases;
 mod cluster;
 mod compare;
 mod connection;
+mod diagnosis;
 pub mod faults;
 pub mod load;
 mod plain;

@@ -1,5 +1,6 @@
 //! Clients that run workloads while a test does its worst, and a record of how each of their operations ended.
 
+use crate::diagnosis::Diagnosis;
 use crate::{Answer, Cluster, Connection, Failure, Protocol, eventually};
 use anyhow::ensure;
 use futures::future::{BoxFuture, LocalBoxFuture};
@@ -9,8 +10,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, error::Elapsed, sleep};
+use tokio::time::{Instant, error::Elapsed, sleep, timeout};
 
 /// After these errors a commit may have happened, with one PostgreSQL too. Any other promises a rollback.
 const LOST_CONNECTION: [&str; 2] = ["08", "57P"];
@@ -21,6 +23,8 @@ const DEADLOCK: &str = "40P01";
 const PAUSE_AFTER_MISS: Duration = Duration::from_millis(100);
 /// How far apart clients may start within one beat.
 const JITTER: Duration = Duration::from_millis(15);
+/// A wait that is so long has little hope, and is diagnosed before it is given up.
+const SUSPECT: Duration = Duration::from_secs(45);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Miss {
@@ -52,6 +56,8 @@ pub struct Record {
     pub unknown: u64,
     /// The longest operation, whatever its outcome.
     pub longest: Duration,
+    /// When the operation began that is under way.
+    pub busy_since: Option<Instant>,
     /// By SQLSTATE.
     pub errors: BTreeMap<String, u64>,
     pub violations: Vec<String>,
@@ -63,6 +69,7 @@ pub struct Session {
     url: String,
     connection: Option<Connection>,
     record: Arc<Mutex<Record>>,
+    diagnosis: Arc<Diagnosis>,
 }
 
 impl Session {
@@ -80,8 +87,8 @@ impl Session {
     pub async fn commit_excusing(&mut self, sql: &str, is_excused: fn(&Failure) -> bool) -> Result<Answer, Miss> {
         let mut connection = self.connection.take().ok_or(Miss::Failed)?;
         let protocol = if self.random.random() { Protocol::Simple } else { Protocol::Extended };
-        let mut answer =
-            connection.ask(sql, protocol).await.map_err(|error| self.note_loss(sql, error, Miss::Unknown))?;
+        let asked = diagnosed(connection.ask(sql, protocol), Some(&self.diagnosis), sql).await;
+        let mut answer = asked.map_err(|error| self.note_loss(sql, error, Miss::Unknown))?;
         let failure = answer.error.take();
         if failure.is_none() || answer.transaction_status == 'I' || connection.try_execute("ROLLBACK").await.is_ok() {
             self.connection = Some(connection);
@@ -99,7 +106,7 @@ impl Session {
 
     async fn connect(&mut self) -> Outcome {
         if self.connection.is_none() {
-            let opened = Connection::open(&self.url).await;
+            let opened = diagnosed(Connection::open(&self.url), Some(&self.diagnosis), "a login").await;
             self.connection = Some(opened.map_err(|error| self.note_loss("a login", error, Miss::Failed))?);
         }
         Ok(())
@@ -129,10 +136,19 @@ impl Session {
         self.record.lock().unwrap()
     }
 
-    async fn work(mut self, workload: Arc<dyn Workload>, beat: Beat, stopping: Arc<AtomicBool>) -> Session {
+    async fn work(
+        mut self,
+        workload: Arc<dyn Workload>,
+        beat: Beat,
+        urge: Arc<Notify>,
+        stopping: Arc<AtomicBool>,
+    ) -> Session {
         loop {
             if !beat.period.is_zero() {
-                beat.next().await;
+                tokio::select! {
+                    () = beat.next() => {}
+                    () = urge.notified() => {}
+                }
                 sleep(self.random.random_range(Duration::ZERO..JITTER)).await;
             }
             if stopping.load(Relaxed) {
@@ -140,6 +156,7 @@ impl Session {
             }
             let connected = self.connect().await;
             let began = Instant::now();
+            self.record().busy_since = Some(began);
             let outcome = if connected.is_ok() { workload.step(&mut self).await } else { connected };
             self.record().count(outcome, began.elapsed());
             if outcome.is_err() {
@@ -149,8 +166,20 @@ impl Session {
     }
 }
 
+async fn diagnosed<T>(wait: impl Future<Output = T>, diagnosis: Option<&Diagnosis>, what: &str) -> T {
+    let mut wait = std::pin::pin!(wait);
+    if let Ok(outcome) = timeout(SUSPECT, &mut wait).await {
+        return outcome;
+    }
+    if let Some(diagnosis) = diagnosis {
+        diagnosis.print(&format!("still waiting for {what}")).await;
+    }
+    wait.await
+}
+
 impl Record {
     fn count(&mut self, outcome: Outcome, took: Duration) {
+        self.busy_since = None;
         self.longest = self.longest.max(took);
         match outcome {
             Ok(()) => self.done += 1,
@@ -182,6 +211,9 @@ pub struct Load {
     /// They stay connected, so that closing them hides nothing that they have left behind.
     stopped: Vec<Session>,
     stopping: Arc<AtomicBool>,
+    /// By workload.
+    urges: BTreeMap<String, Arc<Notify>>,
+    diagnosis: Option<Arc<Diagnosis>>,
 }
 
 impl Load {
@@ -193,23 +225,28 @@ impl Load {
             clients: JoinSet::new(),
             stopped: Vec::new(),
             stopping: Arc::default(),
+            urges: BTreeMap::new(),
+            diagnosis: None,
         }
     }
 
     /// Adds a client of each coordinator, which starts an operation every `period`, or at once if that is zero.
     pub fn add(&mut self, cluster: &Cluster, workload: Arc<dyn Workload>, period: Duration) {
+        let diagnosis = self.diagnosis.get_or_insert_with(|| Arc::new(Diagnosis::of(cluster.directory())));
+        let urge = self.urges.entry(workload.name()).or_default();
         for url in cluster.coordinator_urls() {
             let record = Arc::new(Mutex::new(Record { workload: workload.name(), ..Record::default() }));
             self.records.push(record.clone());
-            let session = Session { random: StdRng::from_rng(&mut self.random), url, connection: None, record };
+            let random = StdRng::from_rng(&mut self.random);
+            let session = Session { random, url, connection: None, record, diagnosis: diagnosis.clone() };
             let beat = Beat { origin: self.origin, period };
-            self.clients.spawn(session.work(workload.clone(), beat, self.stopping.clone()));
+            self.clients.spawn(session.work(workload.clone(), beat, urge.clone(), self.stopping.clone()));
         }
     }
 
-    /// Returns when the clients with this period start their next operations.
-    pub async fn next_beat(&self, period: Duration) {
-        Beat { origin: self.origin, period }.next().await;
+    /// Has the clients that await their beat start at once, if their workload is wanted.
+    pub fn urge(&self, is_wanted: impl Fn(&str) -> bool) {
+        self.urges.iter().filter(|(workload, _)| is_wanted(workload)).for_each(|(_, urge)| urge.notify_waiters());
     }
 
     pub fn records(&self) -> Vec<Record> {
@@ -223,19 +260,20 @@ impl Load {
     /// Returns once every client has succeeded so many more times, or one has met a violation.
     pub async fn demand_progress(&self, successes: u64) {
         let before = self.records();
-        eventually("every client makes progress", async || {
+        let progress = eventually("every client makes progress", async || {
             let has_violation = !self.violations().is_empty();
             for (before, now) in before.iter().zip(self.records()) {
                 ensure!(has_violation || now.done >= before.done + successes, "one had {before:?} and has {now:?}");
             }
             Ok(())
-        })
-        .await;
+        });
+        diagnosed(progress, self.diagnosis.as_deref(), "every client to make progress").await;
     }
 
     /// Lets the operations under way end.
     pub async fn stop(&mut self) {
         self.stopping.store(true, Relaxed);
+        self.urge(|_| true);
         self.stopped.extend(std::mem::take(&mut self.clients).join_all().await);
     }
 }

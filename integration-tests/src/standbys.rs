@@ -24,6 +24,12 @@ pub struct StandbyStatus {
 }
 
 impl GroupStatus {
+    /// It serves, and every standby is up and synchronous.
+    pub fn is_whole(&self) -> bool {
+        let is_ready = |standby: &StandbyStatus| standby.is_healthy && standby.state == "synchronous";
+        self.is_reachable && self.transition.is_none() && self.standbys.iter().all(is_ready)
+    }
+
     pub fn synchronous(&self) -> Vec<&str> {
         let synchronous = self.standbys.iter().filter(|standby| standby.state == "synchronous");
         synchronous.map(|standby| standby.name.as_str()).collect()
@@ -53,12 +59,8 @@ impl Cluster {
         .await
     }
 
-    /// Returns once every group serves, and every standby is up and synchronous.
     pub async fn await_standbys(&self) -> Vec<GroupStatus> {
-        let is_ready = |standby: &StandbyStatus| standby.is_healthy && standby.state == "synchronous";
-        let is_whole =
-            |it: &GroupStatus| it.is_reachable && it.transition.is_none() && it.standbys.iter().all(is_ready);
-        self.await_groups("every standby is synchronous", |groups| groups.iter().all(is_whole)).await
+        self.await_groups("every standby is synchronous", |groups| groups.iter().all(GroupStatus::is_whole)).await
     }
 
     pub fn has_standbys(&self) -> bool {

@@ -14,7 +14,7 @@ pub const SETTINGS: [&str; 3] = ["max_wal_size=48MB", "min_wal_size=32MB", "wal_
 /// given, each of `paths` is a small file system in memory. It needs the right to mount.
 pub fn with_small_disks<T: Send>(paths: &[PathBuf], test: impl FnOnce(TempDir) -> T + Send) -> T {
     // Only the threads outside can remove the mount points.
-    let outer = tempfile::tempdir().expect("cannot make a temporary directory");
+    let mut outer = tempfile::tempdir().expect("cannot make a temporary directory");
     let inside = || {
         // SAFETY: it takes no pointer, and affects only this thread and what it starts.
         let has_own_mounts = unsafe { nix::libc::unshare(nix::libc::CLONE_NEWNS) } == 0;
@@ -27,7 +27,9 @@ pub fn with_small_disks<T: Send>(paths: &[PathBuf], test: impl FnOnce(TempDir) -
         }
         test(scratch)
     };
-    std::thread::scope(|scope| scope.spawn(inside).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    let outcome = std::thread::scope(|scope| scope.spawn(inside).join());
+    outer.disable_cleanup(outcome.is_err() && std::env::var_os("HOWDAH_KEEP").is_some());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn mount(arguments: &[&str], path: &Path) {

@@ -2,136 +2,110 @@
 
 use super::disk;
 use super::network::Network;
-use super::plan::{self, Blow, Fault, Harm, STANDBY, Trap};
-use crate::{Cluster, PATIENCE, eventually};
-use anyhow::Context;
-use howdah_client::Admin;
+use super::plan::{Blow, Fault, Harm, STANDBY, Trap, role_of};
+use super::traps::{SetTrap, Traps};
+use crate::{Cluster, Connection, GroupStatus, eventually};
+use anyhow::{Context, ensure};
 use howdah_common::process::{self, Pid, Signal};
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const OTHER_BACKENDS: &str = "FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()";
 const USE_UP_LOG: &str = "SELECT pg_logical_emit_message(false, '', ''), pg_switch_wal();";
 /// How long a worker is given to meet a doubt, before another is made.
-const DOUBT_PATIENCE: Duration = Duration::from_millis(500);
-
-const ELECTION_TIME: Duration = Duration::from_millis(2200);
+const DOUBT_PATIENCE: Duration = Duration::from_millis(300);
 
 pub struct Saboteur {
     pub cluster: Cluster,
     pub random: StdRng,
     network: Network,
+    traps: Traps,
     paused: Vec<Pid>,
+    /// The daemons that are to be restarted.
+    killed: Vec<String>,
     /// The sockets of PostgreSQL that have been moved aside.
     detached: Vec<PathBuf>,
     ballast: Vec<PathBuf>,
 }
 
 impl Saboteur {
-    pub async fn new(mut cluster: Cluster, random: StdRng) -> Saboteur {
+    pub async fn new(mut cluster: Cluster, traps: Traps, random: StdRng) -> Saboteur {
         let network = Network::interpose(&mut cluster).await;
-        Saboteur { cluster, random, network, paused: Vec::new(), detached: Vec::new(), ballast: Vec::new() }
+        let (paused, killed, detached, ballast) = Default::default();
+        Saboteur { cluster, random, network, traps, paused, killed, detached, ballast }
     }
 
     /// Names the workers that have the parts which the fault is aimed at.
     pub async fn aim(&mut self, fault: &Fault) -> Fault {
         let mut fault = fault.clone();
-        if !self.cluster.has_standbys() {
+        if !self.cluster.has_standbys() || fault.blows.iter().all(|blow| role_of(&blow.victim) != "worker") {
             return fault;
         }
-        // Otherwise the group may still be recovering from the last fault.
-        let groups = match fault.trap.is_some() || fault.blows.iter().any(|blow| blow.harm == Harm::LoseDisk) {
-            true => self.cluster.await_standbys().await,
-            false => self.cluster.await_groups("the parts are known", |_| true).await,
+        // Any other blow may find its group still recovering from the last fault.
+        let needs_copy = |name: &str| {
+            let mut blows = fault.blows.iter().filter(|blow| matches!(blow.harm, Harm::LoseDisk | Harm::Switchover));
+            blows.any(|blow| origin_of(&blow.victim) == origin_of(name))
         };
-        for (group, name) in groups.iter().zip((1..).map(|number| format!("worker-{number}"))) {
-            let standby = &group.standbys.choose(&mut self.random).expect("the group has no standby").name;
-            // A standby is armed and then promoted, because restarting the primary would depose it.
-            let trap = fault.trap.as_mut().filter(|trap| trap.daemon == name);
-            let primary = trap.map_or(&group.name, |trap| {
-                trap.daemon = standby.clone();
-                standby
-            });
-            for blow in &mut fault.blows {
-                if blow.victim == name {
-                    blow.victim = primary.clone();
-                } else if blow.victim == name.clone() + STANDBY {
-                    blow.victim = standby.clone();
-                }
+        let is_ready = |group: &GroupStatus| group.is_whole() || !needs_copy(&group.name);
+        let groups = self.cluster.await_groups("the victim's group is whole", |it| it.iter().all(is_ready)).await;
+        let names = fault.blows.iter_mut().map(|blow| &mut blow.victim);
+        for name in names.chain(fault.trap.iter_mut().map(|trap| &mut trap.daemon)) {
+            if let Some(group) = groups.iter().find(|group| origin_of(&group.name) == origin_of(name)) {
+                let standby = group.standbys.choose(&mut self.random).expect("the group has no standby");
+                *name = if name.ends_with(STANDBY) { &standby.name } else { &group.name }.clone();
             }
         }
         fault
     }
 
-    /// Returns once the daemon has stopped at the step. It is restarted first, because only its environment arms it.
-    pub async fn spring(&mut self, Trap { step, daemon }: &Trap) {
-        self.cluster.arm(daemon, step).await;
-        if self.cluster.has_standbys() && daemon.starts_with("worker") {
-            self.promote(daemon).await;
-        }
-        if step.contains("cut-over") {
-            self.elect(daemon).await;
-        }
-        let deadline = Instant::now() + PATIENCE;
-        while *step == "worker-after-resolution" && !self.cluster.is_paused(daemon) && Instant::now() < deadline {
-            self.leave_a_doubt(daemon).await;
-        }
-        self.cluster.await_pause(daemon).await;
-    }
-
-    /// Restarts each leader until it is this one.
-    async fn elect(&mut self, coordinator: &str) {
-        while !self.cluster.is_paused(coordinator) {
-            let find_leader = eventually("there is a leader", async || {
-                let status = Admin::connect(self.cluster.url()).await?.status().await?;
-                let leader = status.coordinators.iter().find(|it| it.is_leader && it.is_reachable);
-                Ok(format!("coordinator-{}", leader.context("there is none")?.id))
-            });
-            let leader = tokio::select! {
-                leader = find_leader => leader,
-                () = self.cluster.await_pause(coordinator) => return,
-            };
-            if leader == coordinator {
-                return;
+    /// Returns once a daemon has stopped at the step, and says which. `urge` keeps the clients busy meanwhile.
+    pub async fn spring(&mut self, trap: &Trap, urge: impl Fn()) -> String {
+        // A group's primary may change while the trap is set.
+        let may_stop = |name: &str| match trap.takes_any_daemon() {
+            true => role_of(name) == role_of(&trap.daemon),
+            false => origin_of(name) == origin_of(&trap.daemon),
+        };
+        let set = self.set_trap(trap.step, may_stop);
+        eventually(&format!("a daemon has reached {}", trap.step), async || {
+            if trap.step == "worker-after-resolution" && set.catch(&self.cluster).is_none() {
+                self.leave_a_doubt(&set, &urge).await;
             }
-            self.cluster.kill(&leader).await;
-            tokio::time::sleep(ELECTION_TIME).await;
-            self.cluster.restart(&leader).await;
-        }
-    }
-
-    async fn promote(&self, worker: &str) {
-        let cluster = &self.cluster;
-        let promoted = eventually("the armed standby is promoted", async || {
-            if !cluster.primaries().await.iter().any(|primary| primary == worker) {
-                cluster.administer(&["switchover", worker]).await?;
-            }
-            Ok(())
-        });
-        tokio::select! {
-            () = promoted => {}
-            () = cluster.await_pause(worker) => {}
-        }
-    }
-
-    async fn leave_a_doubt(&mut self, worker: &str) {
-        let coordinator = plan::daemon("coordinator", &mut self.random);
-        self.cluster.arm(&coordinator, "coordinator-after-vote").await;
-        eventually("a coordinator has its votes", async || {
-            anyhow::ensure!(self.cluster.is_paused(&coordinator) || self.cluster.is_paused(worker));
-            Ok(())
+            urge();
+            set.catch(&self.cluster).context("they all still run")
         })
-        .await;
-        self.cluster.kill(&coordinator).await;
-        self.cluster.restart(&coordinator).await;
-        tokio::time::sleep(DOUBT_PATIENCE).await;
+        .await
+    }
+
+    fn set_trap(&self, step: &str, may_stop: impl Fn(&str) -> bool) -> SetTrap {
+        let names = self.cluster.processes().iter().map(|daemon| daemon.name.clone());
+        self.traps.set(&self.cluster, step, names.filter(|name| may_stop(name)).collect())
+    }
+
+    async fn leave_a_doubt(&mut self, for_worker: &SetTrap, urge: impl Fn()) {
+        let set = self.set_trap("coordinator-after-vote", |name| role_of(name) == "coordinator");
+        let caught = eventually("a coordinator has its votes", async || {
+            urge();
+            let caught = set.catch(&self.cluster);
+            ensure!(caught.is_some() || for_worker.catch(&self.cluster).is_some() && set.remove());
+            Ok(caught)
+        });
+        if let Some(coordinator) = caught.await {
+            self.cluster.kill(&coordinator).await;
+            self.cluster.restart(&coordinator).await;
+            tokio::time::sleep(DOUBT_PATIENCE).await;
+        }
     }
 
     pub async fn strike(&mut self, Blow { harm, victim }: &Blow) {
         let cluster = &self.cluster;
+        let is_killed = |name: &String| match harm {
+            Harm::Kill | Harm::KillMachine | Harm::LoseDisk => name == victim,
+            _ => *harm == Harm::KillEverything,
+        };
+        self.killed.extend(cluster.processes().iter().map(|daemon| daemon.name.clone()).filter(is_killed));
         match harm {
             Harm::Kill => cluster.kill(victim).await,
             Harm::Pause => self.pause(vec![cluster.process(victim).pid()]),
@@ -145,7 +119,7 @@ impl Saboteur {
             }
             Harm::KillPostgres => cluster.kill_postgres(victim).await,
             Harm::KillBackend => {
-                let mut behind = cluster.await_postgres(victim).await;
+                let Some(mut behind) = self.behind(victim).await else { return };
                 let listed = behind.try_execute(&format!("SELECT pid {OTHER_BACKENDS}")).await;
                 let backends = listed.map(|answer| answer.lines()).unwrap_or_default();
                 let backend = backends.choose(&mut self.random).map(|pid| Pid::from_raw(pid.parse().unwrap()));
@@ -153,10 +127,12 @@ impl Saboteur {
             }
             Harm::PausePostgres => self.pause(cluster.postgres_pids(victim)),
             Harm::DetachPostgres => {
-                let mut behind = cluster.await_postgres(victim).await;
+                let Some(mut behind) = self.behind(victim).await else { return };
                 let socket = cluster.directory().join(victim).join("socket/.s.PGSQL.5432");
-                std::fs::rename(&socket, socket.with_extension("aside")).expect("cannot move a socket aside");
-                self.detached.push(socket);
+                // It is gone if PostgreSQL has just been shut down.
+                if std::fs::rename(&socket, socket.with_extension("aside")).is_ok() {
+                    self.detached.push(socket);
+                }
                 behind.try_execute(&format!("SELECT pg_terminate_backend(pid) {OTHER_BACKENDS}")).await.ok();
             }
             Harm::KillEverything => cluster.kill_daemons_and_postgres().await,
@@ -165,17 +141,23 @@ impl Saboteur {
                 self.pause([cluster.postgres_pids(victim), vec![cluster.process(victim).pid()]].concat())
             }
             Harm::LoseDisk => cluster.lose_disk(victim).await,
-            // It may be called off, or refused while the last fault's victim catches up.
+            // It may be called off.
             Harm::Switchover => drop(cluster.administer(&["switchover", victim]).await),
             Harm::FillDisk => {
-                let mut behind = cluster.await_postgres(victim).await;
+                let behind = self.behind(victim).await;
                 self.ballast.push(disk::fill(&cluster.directory().join(victim)));
                 // Otherwise only tables fail to grow, for the log has room ahead.
-                if self.random.random() {
+                if let Some(mut behind) = behind.filter(|_| self.random.random()) {
                     behind.try_execute(&USE_UP_LOG.repeat(8)).await.ok();
                 }
             }
         }
+    }
+
+    /// A worker that is rejoining its group has no PostgreSQL to harm.
+    async fn behind(&self, worker: &str) -> Option<Connection> {
+        let connected = self.cluster.connect_behind(worker, "postgres").await;
+        connected.inspect_err(|error| eprintln!("    the PostgreSQL of {worker} is down already: {error:#}")).ok()
     }
 
     fn pause(&mut self, pids: Vec<Pid>) {
@@ -201,6 +183,20 @@ impl Saboteur {
         for ballast in self.ballast.drain(..) {
             std::fs::remove_file(ballast).expect("cannot free a disk");
         }
+        self.assert_none_has_exited();
+        self.killed.clear();
         self.cluster.restart_the_dead().await;
     }
+
+    /// No fault is a reason for a daemon to exit, and restarting it would hide that.
+    pub fn assert_none_has_exited(&self) {
+        for daemon in self.cluster.processes().iter().filter(|daemon| !self.killed.contains(&daemon.name)) {
+            assert!(process::is_running(daemon.pid()), "{} has exited by itself", daemon.name);
+        }
+    }
+}
+
+/// The name of the first primary of a worker's group, or a coordinator's own.
+fn origin_of(name: &str) -> &str {
+    name.split(STANDBY).next().unwrap_or(name)
 }

@@ -5,6 +5,7 @@ mod inflict;
 mod network;
 mod plan;
 mod residue;
+mod traps;
 
 pub use network::Network;
 pub use plan::{Blow, Equipment, Fault, Harm, MOVE_STEPS, STEPS};
@@ -12,7 +13,7 @@ pub use residue::await_tidiness;
 
 use crate::load::{Load, Record, Workload};
 use crate::workloads::{Bank, Gather, ListAppend, Migrations, Moves, Set};
-use crate::{Cluster, ClusterOptions};
+use crate::{Cluster, ClusterOptions, diagnosis};
 use comfy_table::{Table, presets};
 use inflict::Saboteur;
 use rand::rngs::StdRng;
@@ -23,12 +24,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use tokio::time::sleep;
+use traps::Traps;
 
 const BEAT: Duration = Duration::from_millis(300);
 /// For the workloads that cost far more.
 const SLOW_BEAT: Duration = Duration::from_millis(4500);
 /// How long after a beat a blow may land, to find operations under way.
 const BUSY: Duration = Duration::from_millis(80);
+/// An operation that has lasted so long gets a calm cluster, so that no series of faults uses up its client's patience.
+const STRAGGLING: Duration = Duration::from_secs(15);
+const POLL: Duration = Duration::from_millis(50);
 
 pub struct Trial {
     saboteur: Saboteur,
@@ -71,11 +76,12 @@ impl Trial {
     }
 
     async fn start(seed: u64, equipment: Equipment, scratch: TempDir) -> Trial {
-        let mut options = slow_commits(Duration::from_millis(3), "");
+        let traps = Traps::new(scratch.path());
+        let mut options = slow_commits(Duration::from_millis(3), &traps.failpoints());
         options.flags = vec![format!("--standbys={}", equipment.standbys), "--failure-timeout=1000".into()];
         options.pg_settings.extend(disk::SETTINGS.iter().filter(|_| equipment.has_small_disks).map(|&it| it.into()));
         let cluster = Cluster::start_in(scratch, options).await;
-        let mut saboteur = Saboteur::new(cluster, StdRng::seed_from_u64(seed)).await;
+        let mut saboteur = Saboteur::new(cluster, traps, StdRng::seed_from_u64(seed)).await;
         let (mut frequent, mut occasional) = (Load::new(saboteur.random.random()), Load::new(saboteur.random.random()));
         let mut cheap: Vec<Arc<dyn Workload>> = vec![Arc::new(Bank::default()), Arc::new(Set::default())];
         let mut costly: Vec<Arc<dyn Workload>> = vec![Arc::new(Gather), Arc::new(Migrations::default())];
@@ -108,16 +114,24 @@ impl Trial {
             return;
         }
         self.faults += 1;
-        let fault = &self.saboteur.aim(fault).await;
-        eprintln!("fault {}: {fault}", self.faults);
-        let saboteur = &mut self.saboteur;
+        let (Trial { saboteur, frequent, occasional, .. }, began) = (&mut *self, Instant::now());
+        let mut fault = saboteur.aim(fault).await;
         match &fault.trap {
-            Some(trap) => saboteur.spring(trap).await,
+            Some(trap) => {
+                let urge = || match trap.lure() {
+                    Some(lure) => occasional.urge(|workload| workload == lure),
+                    None => frequent.urge(|_| true),
+                };
+                let caught = saboteur.spring(trap, urge).await;
+                fault.turn_on(&caught);
+            }
             None => {
-                self.frequent.next_beat(BEAT).await;
+                frequent.urge(|_| true);
                 sleep(saboteur.random.random_range(Duration::ZERO..BUSY)).await;
             }
         }
+        eprintln!("{} fault {}, aimed in {:.1?}: {fault}", diagnosis::now(), self.faults, began.elapsed());
+        let saboteur = &mut self.saboteur;
         for blow in &fault.blows {
             saboteur.strike(blow).await;
         }
@@ -125,8 +139,12 @@ impl Trial {
         sleep(fault.duration).await;
         let healing = Instant::now();
         saboteur.heal().await;
-        self.frequent.demand_progress(2).await;
+        urging(&self.frequent, self.frequent.demand_progress(2)).await;
         self.slowest_recovery = self.slowest_recovery.max(healing.elapsed());
+        eprintln!("    recovered in {:.1?}", healing.elapsed());
+        while self.occasional.records().iter().any(|it| it.busy_since.is_some_and(|it| it.elapsed() > STRAGGLING)) {
+            sleep(POLL).await;
+        }
     }
 
     /// Lets the clients go on with no fault.
@@ -136,7 +154,7 @@ impl Trial {
 
     /// Brings the cluster to rest, prints what the clients met, and returns every violation.
     pub async fn finish(&mut self) -> Vec<String> {
-        self.occasional.demand_progress(1).await;
+        urging(&self.occasional, self.occasional.demand_progress(1)).await;
         self.frequent.stop().await;
         self.occasional.stop().await;
         eprintln!("{}", summary([self.frequent.records(), self.occasional.records()].concat()));
@@ -145,6 +163,7 @@ impl Trial {
             let groups = self.saboteur.cluster.await_standbys().await;
             eprintln!("the primaries are {:?}", Vec::from_iter(groups.iter().map(|group| &group.name)));
         }
+        self.saboteur.assert_none_has_exited();
         await_tidiness(&self.saboteur.cluster).await;
         let mut violations = self.violations();
         for workload in &self.workloads {
@@ -155,6 +174,14 @@ impl Trial {
 
     fn violations(&self) -> Vec<String> {
         [self.frequent.violations(), self.occasional.violations()].concat()
+    }
+}
+
+/// Spares the clients their waits for a beat meanwhile.
+async fn urging(load: &Load, wait: impl Future<Output = ()>) {
+    let mut wait = std::pin::pin!(wait);
+    while tokio::time::timeout(POLL, &mut wait).await.is_err() {
+        load.urge(|_| true);
     }
 }
 

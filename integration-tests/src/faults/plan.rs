@@ -115,7 +115,7 @@ enum Kind {
 }
 
 impl Fault {
-    /// Every kind comes once before any comes again. With `long`, one fault in eight outlasts the daemons' timeouts.
+    /// Every kind comes once before any comes again. With `long`, some faults outlast the daemons' timeouts.
     pub fn series(count: usize, long: bool, equipment: Equipment, random: &mut StdRng) -> Vec<Fault> {
         let of_workers = OF_ANY_DAEMON.into_iter().chain(OF_WORKERS).chain([Harm::KillEverything]);
         let mut kinds = Vec::from(OF_ANY_DAEMON.map(|harm| Kind::Plain("coordinator", harm)));
@@ -134,6 +134,10 @@ impl Fault {
                 kinds.shuffle(random);
             }
             let mut fault = Fault::of(kinds[index % kinds.len()], long, random);
+            // Whatever the seed, the first round has a kill at every step of a move.
+            if let Some(trap) = fault.trap.as_ref().filter(|it| index < kinds.len() && MOVE_STEPS.contains(&it.step)) {
+                fault.blows = vec![Blow { harm: Harm::Kill, victim: trap.daemon.clone() }];
+            }
             // Two in three then outlast the failure timeout.
             if equipment.standbys > 0 && !LONG_MILLISECONDS.contains(&(fault.duration.as_millis() as u64)) {
                 fault.duration *= 2;
@@ -141,6 +145,19 @@ impl Fault {
             fault
         };
         (0..count).map(fault).collect()
+    }
+
+    /// Gives the trap's part, and the blows that were meant for its daemon, to the one that it has caught.
+    pub fn turn_on(&mut self, caught: &str) {
+        let Some(trap) = &mut self.trap else { return };
+        let chosen = std::mem::replace(&mut trap.daemon, caught.into());
+        for Blow { victim, .. } in &mut self.blows {
+            if *victim == chosen {
+                *victim = caught.into();
+            } else if victim == caught {
+                victim.clone_from(&chosen);
+            }
+        }
     }
 
     /// Kills a daemon at this step.
@@ -163,7 +180,7 @@ impl Fault {
         let second = Some(Blow::on(any_daemon(random), random)).filter(|second| {
             random.random_ratio(1, 3) && second.victim != first.victim && first.harm != Harm::KillEverything
         });
-        let milliseconds = if long && random.random_ratio(1, 8) { LONG_MILLISECONDS } else { 0..1500 };
+        let milliseconds = if long && random.random_ratio(1, 16) { LONG_MILLISECONDS } else { 0..1500 };
         let duration = Duration::from_millis(random.random_range(milliseconds));
         Fault { trap, blows: [first].into_iter().chain(second).collect(), duration }
     }
@@ -171,13 +188,20 @@ impl Fault {
 
 impl Trap {
     fn at(step: &'static str, random: &mut StdRng) -> Trap {
-        let daemon = match step {
-            // The home group decides whatever it takes part in, so it has the most decisions and no doubts.
-            "worker-before-forget" => "worker-1".into(),
-            "worker-after-resolution" => format!("worker-{}", random.random_range(2..=DAEMONS_OF_A_ROLE)),
-            _ => daemon(role_of(step), random),
-        };
-        Trap { step, daemon }
+        Trap { step, daemon: daemon(role_of(step), random) }
+    }
+
+    /// Whether the first daemon to reach the step stands in for the one that was chosen, which may seldom get there.
+    pub fn takes_any_daemon(&self) -> bool {
+        MOVE_STEPS.contains(&self.step) || ["worker-before-forget", "worker-after-resolution"].contains(&self.step)
+    }
+
+    /// The workload that leads to the step, unless the frequent ones do.
+    pub fn lure(&self) -> Option<&'static str> {
+        match self.step {
+            "coordinator-after-propose" | "coordinator-before-settle" => Some("migrations"),
+            step => MOVE_STEPS.contains(&step).then_some("moves"),
+        }
     }
 }
 
@@ -196,7 +220,7 @@ impl fmt::Display for Fault {
     }
 }
 
-pub fn daemon(role: &str, random: &mut StdRng) -> String {
+fn daemon(role: &str, random: &mut StdRng) -> String {
     format!("{role}-{}", random.random_range(1..=DAEMONS_OF_A_ROLE))
 }
 
@@ -204,6 +228,6 @@ fn any_daemon(random: &mut StdRng) -> String {
     daemon(if random.random() { "worker" } else { "coordinator" }, random)
 }
 
-fn role_of(name: &str) -> &str {
+pub fn role_of(name: &str) -> &str {
     name.split('-').next().unwrap_or(name)
 }
