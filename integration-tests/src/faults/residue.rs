@@ -1,7 +1,9 @@
 //! What a cluster at rest must have cleaned up by itself.
 
+use crate::cluster::entries;
 use crate::{Cluster, eventually};
 use anyhow::ensure;
+use std::path::PathBuf;
 
 /// The row of the newest schema change stays until there is another.
 const LEFTOVERS: &str = "
@@ -31,6 +33,8 @@ pub async fn await_tidiness(cluster: &Cluster) {
             Ok(())
         })
         .await;
+        let is_unfinished = |path: &PathBuf| path.to_string_lossy().contains("/postgres.new-");
+        assert_eq!(entries(&cluster.directory().join(&worker)).find(is_unfinished), None);
     }
     for daemon in cluster.processes() {
         let log = std::fs::read_to_string(cluster.log(&daemon.name)).expect("cannot read a log");

@@ -1,6 +1,6 @@
 //! A primary that has been replaced, or whose standby lacks a commit, misleads nobody.
 
-use super::{entries, home, start};
+use super::{entries, home, log_of, start};
 use howdah_common::process::{self, Signal};
 use howdah_integration_tests::faults::{Network, await_tidiness};
 use howdah_integration_tests::{Cluster, Connection, Protocol, eventually};
@@ -16,6 +16,7 @@ async fn nothing_is_believed_that_a_failover_could_undo() {
     let mut cluster = start(2, 3, &["--standbys=1"]).await;
     let network = Network::interpose(&mut cluster).await;
     a_replaced_primary_serves_nothing(&cluster, &network).await;
+    a_reinstated_primary_has_no_old_backend(&cluster, &network).await;
     an_unreplicated_commit_counts_for_nothing(&mut cluster).await;
     await_tidiness(&cluster).await;
 }
@@ -57,6 +58,34 @@ async fn a_replaced_primary_serves_nothing(cluster: &Cluster, network: &Network)
         Some(error) => assert_eq!((&*error.code, entries(&mut informed).await), ("08007", vec!["new".into()])),
     }
     informed.execute("DELETE FROM diary").await;
+}
+
+/// One might still be committing a decision, after its participants have been told that there is none. The primary is
+/// deposed, and its standby fails while it waits out its lease.
+async fn a_reinstated_primary_has_no_old_backend(cluster: &Cluster, network: &Network) {
+    let (primary, standby) = home(cluster).await;
+    let mut old_backend = cluster.await_postgres(&primary).await;
+    let coordinators: Vec<_> = cluster.processes().iter().filter(|it| it.sql_url.is_some()).cloned().collect();
+    let depositions = || -> usize {
+        coordinators.iter().map(|it| log_of(cluster, &it.name).matches("group=1 change=Depose").count()).sum()
+    };
+    let before = depositions();
+    network.partition([vec![cluster.process(&primary).clone()], coordinators.clone()], true);
+    eventually("the primary is deposed", async || {
+        anyhow::ensure!(depositions() > before);
+        Ok(())
+    })
+    .await;
+    cluster.pause(&standby);
+    tokio::time::sleep(A_WHILE).await;
+    network.heal();
+    cluster.await_groups("the group has a primary", |it| it[0].transition.is_none()).await;
+    cluster.resume(&standby);
+    assert_eq!(entries(&mut cluster.connect().await).await, [""; 0]);
+    // On a very slow machine the standby has been promoted in time, and the primary shuts down.
+    if cluster.primaries().await[0] == primary {
+        assert!(old_backend.try_execute("SELECT").await.is_err());
+    }
 }
 
 /// With no quorum, a standby that has stopped cannot be dropped, so commits wait for it.

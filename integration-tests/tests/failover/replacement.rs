@@ -23,6 +23,7 @@ async fn a_primary_is_replaced_with_nothing_lost() {
 
     switchovers_lose_no_statement(&cluster, &load).await;
     a_dead_primary_is_replaced_and_rejoins(&mut cluster, &load).await;
+    a_primary_whose_log_is_gone_rejoins(&mut cluster).await;
     load.stop().await;
     assert_eq!(load.violations(), [""; 0]);
     for workload in &workloads {
@@ -75,11 +76,15 @@ async fn switchovers_lose_no_statement(cluster: &Cluster, load: &Load) {
 
 async fn a_dead_primary_is_replaced_and_rejoins(cluster: &mut Cluster, load: &Load) {
     let (primary, standby) = home(cluster).await;
+    let crashed = cluster.primaries().await.remove(1);
     let mut behind = cluster.await_postgres(&primary).await;
     behind.execute("SELECT pg_create_logical_replication_slot('of_a_move', 'pgoutput')").await;
     let mut session = cluster.connect().await;
     let insert = "INSERT INTO notes VALUES (1, 'a'), (2, 'b'), (3, 'c')";
 
+    // This one learns that it has been replaced before its PostgreSQL has recovered.
+    cluster.pause(&crashed);
+    process::signal(&cluster.postgres_pids(&crashed), Signal::SIGKILL);
     cluster.kill_machine(&primary).await;
     let killed = Instant::now();
     // New text needs the home group, and so does a login.
@@ -89,11 +94,23 @@ async fn a_dead_primary_is_replaced_and_rejoins(cluster: &mut Cluster, load: &Lo
     assert_eq!(cluster.primaries().await[0], standby);
     load.demand_progress(2).await;
 
+    cluster.resume(&crashed);
     cluster.restart(&primary).await;
     assert_eq!(home(cluster).await, (standby, primary.clone()));
-    assert!(log_of(cluster, &primary).contains("rewound the data"));
+    for worker in [&primary, &crashed] {
+        assert!(log_of(cluster, worker).contains("rewound the data"), "{worker}");
+    }
     let mut behind = cluster.await_postgres(&primary).await;
     assert_eq!(behind.value("SELECT count(*) FROM pg_replication_slots").await, "0");
+}
+
+async fn a_primary_whose_log_is_gone_rejoins(cluster: &mut Cluster) {
+    let (primary, standby) = home(cluster).await;
+    cluster.kill_machine(&primary).await;
+    std::fs::remove_dir_all(cluster.directory().join(&primary).join("postgres/pg_wal")).unwrap();
+    assert_eq!(entries(&mut cluster.connect().await).await, ["drawn", "slow"]);
+    cluster.restart(&primary).await;
+    assert_eq!(home(cluster).await, (standby, primary));
 }
 
 async fn reads_may_go_to_standbys(cluster: &Cluster) {

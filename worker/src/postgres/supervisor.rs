@@ -179,6 +179,7 @@ impl Server {
         let programs = Programs::find(config.pg_bin.as_deref(), directory.postgres_version()?)?;
         let account = Account::for_data(&directory.data())?;
         end_postgres(&directory.data())?;
+        directory.remove_unfinished_data()?;
         let socket_directory = directory.make_socket_directory(&account)?;
         let port = config.loopback_port.unwrap_or(SOCKET_PORT);
         let settings = settings::for_server(config, &socket_directory, port);

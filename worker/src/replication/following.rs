@@ -6,7 +6,7 @@ use super::{Member, Monitor, Site};
 use crate::cluster::Cluster;
 use crate::commit::persist;
 use crate::postgres::supervisor::Setting;
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use howdah_common::group::Standby;
 use howdah_proto::cluster::Registration;
 use howdah_proto::replication::AttachRequest;
@@ -18,6 +18,7 @@ use tonic::transport::Channel;
 const ROUND: Duration = Duration::from_secs(1);
 /// For so many rounds PostgreSQL must have asked for the log, and the primary have seen nothing come of it.
 const FRUITLESS_ROUNDS: u32 = 3;
+const COPIER: &str = "howdah_copy";
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,8 +76,8 @@ impl Following<'_> {
         let (site, mut pause) = (self.site, ROUND);
         // The successor of a primary that has handed over has all its log.
         if standby.is_awaited() && !site.member.lacks_data() && !site.supervisor.is_standby() {
-            site.supervisor.halt().await?;
-            site.supervisor.make_standby()?;
+            let made = site.supervisor.halt().await.and_then(|()| site.supervisor.make_standby());
+            made.unwrap_or_else(|error| tracing::warn!("cannot follow the successor without a rewind: {error:#}"));
         }
         let mut repair = (site.member.lacks_data() || !site.supervisor.is_standby()).then_some(Repair::Rewind);
         loop {
@@ -84,9 +85,11 @@ impl Following<'_> {
             if let Some(repair) = repair {
                 let outcome = site.stand_by().during(self.repair(repair)).await?;
                 site.member.note_data(site.supervisor.system_id());
+                // One that could not be carried out has not been shown to be too little.
+                next = if outcome.is_ok() { Repair::Copy } else { repair };
                 outcome.unwrap_or_else(|error| tracing::warn!("cannot yet copy the primary's data: {error:#}"));
-                next = Repair::Copy;
             }
+            let mut has_followed = false;
             if site.supervisor.is_standby() {
                 let started = async {
                     site.supervisor.run(self.settings()).await?;
@@ -97,27 +100,36 @@ impl Following<'_> {
                 };
                 let serve = async {
                     match site.stand_by().during(started).await? {
-                        Ok(()) => site.serve(registration, 0, true).end().await,
+                        Ok(()) => self.serve(registration).await,
                         Err(error) => {
                             tracing::error!("{error:#}");
                             Ok(())
                         }
                     }
                 };
-                let mut has_followed = false;
                 tokio::select! {
                     outcome = serve => outcome?,
                     () = self.await_trouble(&mut has_followed) => {}
                 }
-                if has_followed {
-                    (next, pause) = (Repair::Rewind, ROUND);
-                }
             }
-            if next == Repair::Copy {
+            if has_followed {
+                (next, pause) = (Repair::Rewind, ROUND);
+            } else if repair.is_some() {
                 site.stand_by().during(sleep(pause)).await?;
                 pause = (pause * 2).min(LONGEST_RETRY_PAUSE);
             }
             repair = Some(next);
+        }
+    }
+
+    /// The services cannot start while PostgreSQL restarts.
+    async fn serve(&self, registration: &Registration) -> anyhow::Result<()> {
+        loop {
+            match self.site.serve(registration, 0, true).end().await {
+                Err(error) if error.is::<tokio_postgres::Error>() => tracing::warn!("cannot yet serve: {error:#}"),
+                outcome => return outcome,
+            }
+            self.site.stand_by().during(sleep(ROUND)).await?;
         }
     }
 
@@ -147,13 +159,12 @@ impl Following<'_> {
         let Site { member, supervisor, .. } = self.site;
         let can_rewind = !member.lacks_data() && member.lineage().is_rewindable;
         // Until there is a primary to copy, an operator may still choose to promote this data.
-        let database = persist("reach the primary", || self.attach(false)).await.database;
+        self.reach_primary(false).await;
         member.give_up_data().await;
         supervisor.halt().await?;
-        self.attach(true).await?;
-        let (source, forced_term) = (self.connection("howdah_copy"), member.group().forced_term);
+        let forced_term = member.group().forced_term;
         if least == Repair::Rewind && can_rewind && !member.predates_forced_term() {
-            match supervisor.rewind(&format!("{source} dbname={}", quoted(&database))).await {
+            match self.rewind().await {
                 Ok(()) => {
                     tracing::info!("rewound the data to the primary's timeline");
                     return Ok(());
@@ -161,9 +172,34 @@ impl Following<'_> {
                 Err(error) => tracing::warn!("cannot rewind the data, so it is copied anew: {error:#}"),
             }
         }
-        supervisor.copy(&source, &self.label).await?;
+        supervisor.halt().await?;
+        self.reach_primary(true).await;
+        supervisor.copy(&self.connection(COPIER), &self.label).await?;
         tracing::info!("copied the primary's data");
         member.record_lineage(forced_term, true)
+    }
+
+    /// Tries twice, since the primary may fail meanwhile, and the data of a crash must first replay its log.
+    async fn rewind(&self) -> anyhow::Result<()> {
+        let Site { member, supervisor, .. } = self.site;
+        let attempt = async || {
+            let database = self.reach_primary(true).await.database;
+            ensure!(!member.predates_forced_term(), "a primary has been appointed by force");
+            supervisor.rewind(&format!("{} dbname={}", self.connection(COPIER), quoted(&database))).await
+        };
+        match attempt().await {
+            Err(error) if supervisor.has_data() => tracing::info!("trying a rewind again: {error:#}"),
+            outcome => return outcome,
+        }
+        if !supervisor.is_standby() {
+            supervisor.run(Vec::new()).await?;
+            supervisor.halt().await?;
+        }
+        attempt().await
+    }
+
+    async fn reach_primary(&self, starts_over: bool) -> Attached {
+        persist("reach the primary", || self.attach(starts_over)).await
     }
 
     fn connection(&self, application: &str) -> String {

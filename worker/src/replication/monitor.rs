@@ -17,6 +17,7 @@ const STOPPED: &str = "howdah_no_standby";
 const UNPROMOTED: &str = "howdah_unpromoted";
 /// For how long the usual database is left alone, once it is about to be dropped, renamed or copied.
 const ABSENCE: Duration = Duration::from_secs(30);
+const EXIT_POLL: Duration = Duration::from_millis(5);
 
 /// A standby on a timeline of its own may report any position, but it is sent nothing beyond the fork.
 const PROGRESS: &str = "
@@ -162,6 +163,19 @@ impl Monitor {
             let value = if name == "wal_keep_size" { "1GB" } else { "on" };
             client.batch_execute(&format!("ALTER SYSTEM SET {name} = '{value}'")).await?;
             client.batch_execute("SELECT pg_reload_conf()").await?;
+        }
+        Ok(())
+    }
+
+    /// Returns once every other client's backend has gone.
+    pub async fn end_other_backends(&self) -> Result<(), Error> {
+        let client = self.connect().await?;
+        let others = "SELECT ARRAY(SELECT pid FROM pg_stat_activity \
+            WHERE backend_type = 'client backend' AND pid <> pg_backend_pid())";
+        let others: Vec<i32> = client.query_typed_one(others, &[]).await?.get(0);
+        let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = ANY ($1)";
+        while !client.query_typed(end, &[(&others, Type::INT4_ARRAY)]).await?.is_empty() {
+            tokio::time::sleep(EXIT_POLL).await;
         }
         Ok(())
     }

@@ -5,26 +5,29 @@ use super::shift::Shift;
 use super::{Mandate, Member, Monitor, following, service, tunnel};
 use crate::Config;
 use crate::cluster::Cluster;
+use crate::commit::persist;
 use crate::postgres::platform;
 use crate::postgres::supervisor::Supervisor;
 use anyhow::{Context, ensure};
+use futures::FutureExt;
+use futures::future::{pending, select};
 use howdah_common::files;
 use howdah_common::ids::GroupId;
 use howdah_common::tls::NodeIdentity;
 use howdah_proto::cluster::Registration;
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::TcpListener;
+use tokio::time::sleep;
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 
 /// Marks data that this worker has made and no group has accepted, so that a copy may replace it.
 const DISPOSABLE: &str = "disposable";
 const POLL: Duration = Duration::from_millis(10);
-/// A reader may hold up the replay of the log, and so the promotion.
-const PROMOTE: &str = "SELECT pg_promote(false), (SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity \
-    WHERE backend_type = 'client backend' AND application_name <> 'howdah')";
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const LOGS_HINT_BITS: &str = "SELECT 'on' IN (current_setting('wal_log_hints'), current_setting('data_checksums'))";
 
 /// What all of a worker's parts have in common.
@@ -44,14 +47,17 @@ pub async fn run(config: Config, identity: NodeIdentity, supervisor: Arc<Supervi
     if !had_data {
         files::write_private(&disposable, "")?;
     }
-    // A standby may need its primary to start at all. A former primary must have replayed its log to be rewound.
-    let platform = if supervisor.is_standby() || (config.replication.standby && !had_data) {
-        HashMap::from([(platform::MAJOR_VERSION.into(), supervisor.version().to_string())])
-    } else {
+    let mut platform = HashMap::from([(platform::MAJOR_VERSION.into(), supervisor.version().to_string())]);
+    // A standby may need its primary to start at all.
+    if !supervisor.is_standby() && (had_data || !config.replication.standby) {
         supervisor.initialize(&config.postgres).await?;
-        supervisor.run(Vec::new()).await?;
-        platform::read(&*monitor.connect().await?).await?
-    };
+        match supervisor.run(Vec::new()).await {
+            Ok(()) => platform = platform::read(&*monitor.connect().await?).await?,
+            // Damaged data matters only if the worker is still the primary.
+            Err(error) if had_data => tracing::error!("{error:#}"),
+            Err(error) => return Err(error),
+        }
+    }
     let mut registration = cluster.register(&config, platform, supervisor.system_id()).await?;
     let member = Member::new(&config.name, &config.dir, parse_group(&registration.group)?, supervisor.system_id())?;
     ensure!(
@@ -64,7 +70,7 @@ pub async fn run(config: Config, identity: NodeIdentity, supervisor: Arc<Supervi
         files::remove_if_present(&disposable)?;
     }
     let site = Site { config: Arc::new(config), identity, supervisor, member: Arc::new(member) };
-    let (member, mut has_fresh_era) = (&site.member, true);
+    let (member, mut is_first_part) = (&site.member, true);
     let entrance = tunnel::Entrance::default();
     loop {
         let group = member.group();
@@ -75,22 +81,35 @@ pub async fn run(config: Config, identity: NodeIdentity, supervisor: Arc<Supervi
         let other_part = member.await_group(|now| member.part_in(now) != part);
         match part {
             Part::Primary => {
-                ensure!(site.supervisor.has_data(), "group {} has no other worker to copy", site.group_id());
-                site.promote(&monitor).await?;
-                if !has_fresh_era {
-                    let platform = platform::read(&*monitor.connect().await?).await?;
-                    registration = cluster.register(&site.config, platform, site.supervisor.system_id()).await?;
-                    member.adopt(parse_group(&registration.group)?);
-                }
-                member.record_lineage(group.forced_term, monitor.value(LOGS_HINT_BITS).await?)?;
-                monitor.disconnect_all();
-                if member.group().term == group.term {
-                    site.serve(&registration, group.term, false).end().await?;
+                let lead = async {
+                    ensure!(site.supervisor.has_data(), "group {} has no other worker to copy", site.group_id());
+                    site.promote(&monitor).await?;
+                    if !is_first_part {
+                        let platform = platform::read(&*monitor.connect().await?).await?;
+                        registration = cluster.register(&site.config, platform, site.supervisor.system_id()).await?;
+                        member.adopt(parse_group(&registration.group)?);
+                    }
+                    member.record_lineage(group.forced_term, monitor.value(LOGS_HINT_BITS).await?)?;
+                    monitor.disconnect_all();
+                    if member.group().term == group.term {
+                        site.serve(&registration, group.term, false).end().await?;
+                    }
+                    Ok(())
+                };
+                match lead.await {
+                    Err(error) if is_first_part => return Err(error),
+                    // Its flags have worked before, so PostgreSQL has died meanwhile or the disk is full.
+                    Err(error) => {
+                        tracing::error!("cannot yet serve as the primary: {error:#}");
+                        site.stand_by().during(sleep(RETRY_PAUSE)).await?;
+                    }
+                    Ok(()) => {}
                 }
             }
             Part::Deposed => {
-                site.start_postgres().await?;
-                site.stand_by().during(other_part).await?;
+                // It can be reinstated only if PostgreSQL runs.
+                let start = persist("start PostgreSQL", || site.start_postgres()).then(|()| pending::<()>());
+                site.stand_by().during(select(pin!(other_part), pin!(start))).await?;
             }
             Part::Standby => tokio::select! {
                 _ = other_part => {}
@@ -101,7 +120,7 @@ pub async fn run(config: Config, identity: NodeIdentity, supervisor: Arc<Supervi
                 return Ok(());
             }
         }
-        has_fresh_era = false;
+        is_first_part = false;
     }
 }
 
@@ -140,20 +159,23 @@ impl Site {
         Ok(())
     }
 
-    /// Returns once PostgreSQL is a primary that awaits the group's standbys.
+    /// Returns once PostgreSQL is a primary that awaits the group's standbys, and runs nothing for an earlier part.
     async fn promote(&self, monitor: &Monitor) -> anyhow::Result<()> {
         self.start_postgres().await?;
         let attempt = async || {
             monitor.configure_primary(&self.member.group()).await?;
+            // A reader may hold up a promotion. And a commit of an earlier term, which may still wait for a standby,
+            // must show before any doubt about it is resolved.
+            monitor.end_other_backends().await?;
             if monitor.value("SELECT pg_is_in_recovery()").await? {
-                monitor.connect().await?.batch_execute(PROMOTE).await?;
+                monitor.connect().await?.batch_execute("SELECT pg_promote(false)").await?;
                 while monitor.value("SELECT pg_is_in_recovery()").await? {
-                    tokio::time::sleep(POLL).await;
+                    sleep(POLL).await;
                 }
             }
             anyhow::Ok(())
         };
-        crate::commit::persist("make PostgreSQL the primary", attempt).await;
+        persist("make PostgreSQL the primary", attempt).await;
         Ok(())
     }
 }

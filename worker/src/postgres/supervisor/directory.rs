@@ -117,7 +117,7 @@ impl Directory {
         self.path.join(random_name(STAGING_PREFIX))
     }
 
-    fn remove_unfinished_data(&self) -> anyhow::Result<()> {
+    pub fn remove_unfinished_data(&self) -> anyhow::Result<()> {
         for entry in fs::read_dir(&self.path)? {
             let path = entry?.path();
             if has_prefix(&path, STAGING_PREFIX) {
