@@ -2,7 +2,7 @@
 
 use super::Executor;
 use super::flight::take_message;
-use crate::link::LeaseId;
+use crate::link::{LeaseId, loss};
 use crate::registry::Interrupt;
 use bytes::BufMut;
 use howdah_common::error::SqlResult;
@@ -24,8 +24,10 @@ pub struct Unfinished {
 impl Executor {
     /// Takes a lease's next event, and keeps the books if it ends a task.
     pub(super) fn take_event(&mut self, lease: LeaseId) -> Option<Event> {
+        let Some(position) = self.unfinished.iter().position(|task| task.lease == lease) else {
+            return Some(loss(lease));
+        };
         let mut event = self.leases.take_event(lease)?;
-        let position = self.unfinished.iter().position(|task| task.lease == lease)?;
         while self.unfinished[position].briefing > 0 && !event.output.is_empty() && event.output[0] != backend::ERROR {
             let message = take_message(&mut event.output);
             if message[0] == backend::COMMAND_COMPLETE {

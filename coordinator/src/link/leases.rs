@@ -22,6 +22,15 @@ impl LeaseId {
     }
 }
 
+/// What the reader of a lease gets when nothing more can come, so that it never waits for ever.
+pub fn loss(lease: LeaseId) -> Event {
+    Event {
+        lease: lease.0,
+        end: Some(End::Broken("the transaction's connection has ended".into())),
+        ..Event::default()
+    }
+}
+
 pub struct Leases {
     pub handle: Arc<Handle>,
     registry: Arc<Registry>,
@@ -129,7 +138,7 @@ impl Leases {
 
     /// The next event of a lease's task, if it has come. Taking it lets the worker send more.
     pub fn take_event(&mut self, id: LeaseId) -> Option<Event> {
-        let lease = self.find(id)?;
+        let Some(lease) = self.find(id) else { return Some(loss(id)) };
         let event = lease.events.pop_front()?;
         lease.taken = lease.taken.saturating_add(event.output.len() as u32);
         if lease.taken >= WINDOW / 4 {
@@ -139,7 +148,7 @@ impl Leases {
     }
 
     pub fn has_event(&self, id: LeaseId) -> bool {
-        self.held.iter().any(|lease| lease.id == id && !lease.events.is_empty())
+        !self.held.iter().any(|lease| lease.id == id && lease.events.is_empty())
     }
 
     pub fn is_lost(&self, id: LeaseId) -> bool {

@@ -4,7 +4,7 @@ mod leases;
 mod standbys;
 mod stream;
 
-pub use leases::{LeaseId, Leases};
+pub use leases::{LeaseId, Leases, loss};
 
 use crate::registry::Registry;
 use howdah_common::catalog::Catalog;
