@@ -4,6 +4,8 @@
 //! transaction ends. A pause admits no new claim on its shards, and *closes* once the old ones are gone. Until then it
 //! lets open transactions through, because those that it waits for may be waiting for their locks.
 //!
+//! Lesser pauses hold back only DDL, or only the claims on several classes. They never close.
+//!
 //! This only spares clients an error. A coordinator that misses a pause is stopped by the workers' locks and checks.
 
 use crate::Coordinator;
@@ -11,7 +13,7 @@ use crate::coordinator::now;
 use crate::registry::Handle;
 use howdah_common::ids::{DatabaseId, SchemaVersion};
 use howdah_proto::pauses::pauses_server::{self, PausesServer};
-use howdah_proto::pauses::{Paused, Pausing};
+use howdah_proto::pauses::{Hold, Paused, Pausing};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -39,6 +41,7 @@ struct Pause {
     id: u64,
     database: DatabaseId,
     shards: u64,
+    hold: Hold,
     is_closed: bool,
 }
 
@@ -53,13 +56,18 @@ impl Pauses {
         let all = self.all.lock();
         let is_in_the_way = |pause: &Pause| {
             let is_new_claim = pause.shards & shards != 0 && pause.shards & held == 0;
-            pause.database == database && is_new_claim && (pause.is_closed || !has_begun)
+            let least = if shards.is_power_of_two() { Hold::All } else { Hold::Wide };
+            pause.database == database && pause.hold >= least && is_new_claim && (pause.is_closed || !has_begun)
         };
         let must_wait = all.iter().any(is_in_the_way);
         if must_wait {
             session.claims.store(held, SeqCst);
         }
         !must_wait
+    }
+
+    pub fn hold_ddl(&self, database: DatabaseId) -> bool {
+        self.all.lock().iter().any(|pause| (pause.database, pause.hold) == (database, Hold::Ddl))
     }
 
     /// A statement that was planned for an older one may look for a shard where it no longer is.
@@ -94,19 +102,20 @@ fn busy(session: u32) -> Status {
     Status::aborted(format!("it waits for the transaction of session {session} to end"))
 }
 
-async fn close<'a>(coordinator: &'a Coordinator, request: &Pausing) -> Result<Holding<'a>, Status> {
+async fn take_hold(coordinator: &Coordinator, id: u64, request: &Pausing) -> Result<(), Status> {
     let (pauses, patience) = (&coordinator.pauses, Duration::from_millis(request.patience_ms));
-    let pause =
-        Pause { id: rand::random(), database: DatabaseId(request.database), shards: request.shards, is_closed: false };
+    let (database, hold) = (DatabaseId(request.database), request.hold());
+    let pause = Pause { id, database, shards: request.shards, hold, is_closed: false };
+    let (began, deadline) = (now(), Instant::now() + patience);
     // What has outlasted the patience once is likely to again, and the pause would be in vain.
     if let Some((started, session)) = oldest_claim(coordinator, &pause)
-        && Duration::from_micros(now().saturating_sub(started)) > patience
+        && Duration::from_micros(began.saturating_sub(started)) > patience
     {
         return Err(busy(session));
     }
-    let (holding, deadline) = (Holding(pauses, pause.id), Instant::now() + patience);
     {
         let mut all = pauses.all.lock();
+        all.retain(|earlier| earlier.id != id);
         all.push(pause);
         pauses.is_any.store(true, SeqCst);
     }
@@ -114,11 +123,11 @@ async fn close<'a>(coordinator: &'a Coordinator, request: &Pausing) -> Result<Ho
         let claim = {
             let mut all = pauses.all.lock();
             let claim = oldest_claim(coordinator, &pause);
-            all.iter_mut().filter(|it| it.id == pause.id).for_each(|it| it.is_closed = claim.is_none());
+            all.iter_mut().filter(|it| it.id == id).for_each(|it| it.is_closed = hold == Hold::All && claim.is_none());
             claim
         };
-        match claim {
-            None => return Ok(holding),
+        match claim.filter(|&(started, _)| hold == Hold::All || started <= began) {
+            None => return Ok(()),
             Some((_, session)) if Instant::now() > deadline => return Err(busy(session)),
             Some(_) => sleep(POLL).await,
         }
@@ -130,13 +139,16 @@ async fn hold(
     mut requests: Streaming<Pausing>,
     replies: &mpsc::Sender<Result<Paused, Status>>,
 ) -> Result<(), Status> {
-    let Some(request) = requests.message().await? else { return Ok(()) };
-    let _holding = close(coordinator, &request).await?;
-    replies.send(Ok(Paused {})).await.ok();
-    if let Some(Pausing { schema_version, .. }) = requests.message().await?
-        && coordinator.reach(SchemaVersion(schema_version)).await.is_ok()
-    {
-        coordinator.pauses.version.fetch_max(schema_version, SeqCst);
+    let holding = Holding(&coordinator.pauses, rand::random());
+    while let Some(request) = requests.message().await? {
+        if let Some(version) = request.schema_version {
+            if coordinator.reach(SchemaVersion(version)).await.is_ok() {
+                coordinator.pauses.version.fetch_max(version, SeqCst);
+            }
+            break;
+        }
+        take_hold(coordinator, holding.1, &request).await?;
+        replies.send(Ok(Paused {})).await.ok();
     }
     Ok(())
 }
@@ -154,10 +166,43 @@ impl pauses_server::Pauses for Service {
     async fn pause(&self, request: Request<Streaming<Pausing>>) -> Result<Response<Self::PauseStream>, Status> {
         let (coordinator, (replies, outgoing)) = (self.0.clone(), mpsc::channel(1));
         tokio::spawn(async move {
-            if let Err(status) = hold(&coordinator, request.into_inner(), &replies).await {
+            let outcome = tokio::select! {
+                outcome = hold(&coordinator, request.into_inner(), &replies) => outcome,
+                // Another coordinator has refused, or the leader has gone.
+                () = replies.closed() => return,
+            };
+            if let Err(status) = outcome {
                 replies.send(Err(status)).await.ok();
             }
         });
         Ok(Response::new(ReceiverStream::new(outgoing)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::registry::Registry;
+    use howdah_common::ids::CoordinatorId;
+
+    /// Whether a pause of class 1 admits claims on that class, on it and another, and on another alone.
+    fn admits(hold: Hold, is_closed: bool, has_begun: bool) -> [bool; 3] {
+        let (pauses, registry, database) = (Pauses::default(), Registry::new(CoordinatorId(1)), DatabaseId(5));
+        pauses.all.lock().push(Pause { id: 1, database, shards: 0b01, hold, is_closed });
+        pauses.is_any.store(true, SeqCst);
+        [0b01, 0b11, 0b10].map(|shards| pauses.claim(&registry.add().0, database, shards, has_begun))
+    }
+
+    #[test]
+    fn each_hold_stops_only_its_own_claims() {
+        assert_eq!(admits(Hold::Ddl, false, false), [true, true, true]);
+        assert_eq!(admits(Hold::Wide, false, false), [true, false, true]);
+        assert_eq!(admits(Hold::All, false, false), [false, false, true]);
+    }
+
+    #[test]
+    fn an_open_transaction_passes_until_the_pause_has_closed() {
+        assert_eq!(admits(Hold::All, false, true), [true, true, true]);
+        assert_eq!(admits(Hold::All, true, true), [false, false, true]);
     }
 }

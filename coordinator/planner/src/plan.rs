@@ -65,6 +65,8 @@ pub struct Effects {
     pub uses_sequences: bool,
     /// It calls a function, such as `create_distributed_table`, that leaves requests for the coordinator.
     pub administers: bool,
+    /// That function distributes or alters a table.
+    pub changes_tables: bool,
     /// It reads a view, such as `citus_shards`, whose rows the coordinator provides.
     pub reads_metadata: bool,
     /// What the coordinator provides for that.

@@ -2,10 +2,13 @@
 
 use super::route::{Place, Placed, Routed};
 use super::{Executor, faults};
-use futures::FutureExt;
-use howdah_common::error::SqlResult;
+use futures::{FutureExt, TryFutureExt};
+use howdah_common::error::{Diagnostic, SqlError, SqlResult, SqlState};
+use howdah_common::frame::backend;
 use howdah_proto::tasks::shard_bit;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+use tokio::time::timeout;
 
 pub const EVERY_SHARD: u64 = u64::MAX;
 
@@ -55,6 +58,29 @@ impl Executor {
             }
             self.unless_interrupted(lifted.map(Ok)).await?;
         }
+    }
+
+    /// Waits while a transfer goes before DDL. A transaction that holds anything must not, since a cut-over would wait
+    /// for it in turn.
+    pub async fn yield_to_transfers(&mut self) -> SqlResult<()> {
+        let (coordinator, database) = (self.coordinator.clone(), self.database);
+        let holds_nothing = self.leases.handle.claims.load(Relaxed) == 0 && self.transaction.first_group().is_none();
+        if !holds_nothing || !coordinator.pauses.hold_ddl(database) {
+            return Ok(());
+        }
+        let notice = "waiting for a shard move that schema changes have made start again several times";
+        Diagnostic::new("NOTICE", SqlState::OBJECT_IN_USE.0, notice).encode(backend::NOTICE, &mut self.client.unsent);
+        self.client.flush().await?;
+        let lifted = async {
+            while let lifted = coordinator.pauses.lifted.notified()
+                && coordinator.pauses.hold_ddl(database)
+            {
+                lifted.await;
+            }
+        };
+        let timed_out = |_| SqlError::raised(SqlState::LOCK_NOT_AVAILABLE, "canceling statement due to lock timeout");
+        let patience = self.settings.lock_timeout().unwrap_or(Duration::MAX);
+        self.unless_interrupted(timeout(patience, lifted).map_err(timed_out)).await
     }
 
     pub fn was_displaced(&self) -> bool {

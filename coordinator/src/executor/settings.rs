@@ -23,7 +23,7 @@ pub const REPORTED: [&str; 13] = [
     "TimeZone",
 ];
 /// What else the coordinator needs to know.
-pub const OBSERVED: [&str; 13] = [
+pub const OBSERVED: [&str; 14] = [
     "array_nulls",
     "default_transaction_isolation",
     "extra_float_digits",
@@ -33,6 +33,7 @@ pub const OBSERVED: [&str; 13] = [
     "howdah.max_shard_size",
     "idle_in_transaction_session_timeout",
     "idle_session_timeout",
+    "lock_timeout",
     "max_parallel_workers_per_gather",
     "role",
     "search_path",
@@ -99,6 +100,10 @@ impl Settings {
 
     pub fn value(&self, name: &str) -> &str {
         self.effective.get(name).map_or("", String::as_str)
+    }
+
+    pub fn lock_timeout(&self) -> Option<Duration> {
+        shown_time(self.value("lock_timeout"))
     }
 
     /// PostgreSQL takes any text for it. A number alone counts milliseconds.

@@ -34,7 +34,7 @@ pub use metadata::provide_metadata;
 pub use reference::{after_reference_write, before_reference_write};
 pub use roles::{repeat_role_changes, survey_roles};
 pub use scaling::carry_out_orders;
-pub use transfers::{Transfers, run_transfers};
+pub use transfers::{Transfers, may_restart_copies, run_transfers};
 
 use crate::executor::Executor;
 use howdah_common::catalog::ShardSchema;

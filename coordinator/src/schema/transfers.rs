@@ -7,6 +7,7 @@ use howdah_common::catalog::{Catalog, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId, ShardId, TableId};
 use howdah_common::jobs::{Goal, Order, Pace, Transfer};
+use howdah_planner::Statement;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -137,6 +138,17 @@ pub async fn run_transfers(executor: &mut Executor, transfers: Transfers) -> Sql
     }
     let job = coordinator.start_job(&transfers.purpose, transfers.orders, Pace::default()).await?;
     super::scaling::see_through(executor, job).await
+}
+
+/// Whether it may change a distributed table, or begin a transaction that adds one.
+pub fn may_restart_copies(statement: &Statement) -> bool {
+    use pg_query::NodeEnum::*;
+    match &statement.node {
+        CreateStmt(create) => create.relation.as_ref().is_some_and(|table| table.relpersistence != "t"),
+        AlterTableStmt(_) | AlterObjectSchemaStmt(_) | RenameStmt(_) | DropStmt(_) | TruncateStmt(_) => true,
+        IndexStmt(_) | GrantStmt(_) | CreateTrigStmt(_) | CreatePolicyStmt(_) | AlterPolicyStmt(_) => true,
+        _ => false,
+    }
 }
 
 /// What the view `howdah_replicas` shows.

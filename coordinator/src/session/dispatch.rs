@@ -148,6 +148,10 @@ impl Session {
     }
 
     async fn run_utility(&mut self, statement: &Statement, portal: &Portal, manner: Manner) -> SqlResult<Completion> {
+        // It may be a temporary table that is altered, as applications do in their everyday work.
+        if schema::may_restart_copies(statement) && !self.executor.has_temporary_objects() {
+            self.executor.yield_to_transfers().await?;
+        }
         if may_use_shards(statement) {
             self.executor.claim(EVERY_SHARD).await?;
         }

@@ -72,6 +72,9 @@ impl Session {
         let (plan, prepared) = (&query.plan, &portal.prepared);
         let is_indexed = plan.indexed.is_some() || plan.effects.code.draws;
         if is_indexed || plan.effects.changes_indexes || is_attended(&plan.effects) {
+            if plan.effects.changes_tables {
+                Box::pin(self.executor.yield_to_transfers()).await?;
+            }
             self.executor.claim(EVERY_SHARD).await?;
         }
         if is_indexed && let Some(completion) = Box::pin(self.run_indexed(query, portal, manner)).await? {

@@ -7,7 +7,7 @@ use anyhow::ensure;
 use howdah_integration_tests::faults::await_tidiness;
 use howdah_integration_tests::load::{Load, Workload};
 use howdah_integration_tests::workloads::{Bank, Business, Moves};
-use howdah_integration_tests::{Answer, Cluster, ClusterOptions, Comparison, Connection, Twins, eventually};
+use howdah_integration_tests::{Answer, Cluster, ClusterOptions, Comparison, Connection, Protocol, Twins, eventually};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::JoinHandle;
@@ -144,8 +144,20 @@ async fn a_move_outlasts_ddl_and_refuses_what_it_cannot_do() {
         await_loaded_replicas(&cluster, &job, 1).await;
         session.execute("UPDATE t SET k = k").await;
     }
+    // Now it is the move's turn.
+    session.execute("SET lock_timeout = '100ms'").await;
+    eventually("DDL waits for the move", async || {
+        let answer = session.ask("DROP TABLE IF EXISTS missing", Protocol::Simple).await?;
+        ensure!(answer.error.is_some_and(|error| error.code == "55P03"));
+        Ok(())
+    })
+    .await;
+    session.execute("RESET lock_timeout").await;
+    cluster.connect().await.execute("CREATE TEMP TABLE own (k int); TRUNCATE own").await;
+    let ddl = in_background(&cluster, "ALTER TABLE t ADD later int".into()).await;
     holder.execute("COMMIT").await;
     job.await.unwrap();
+    ddl.await.unwrap();
     assert_eq!(session.value("SELECT count(*) FROM t JOIN u USING (k)").await, "70");
 
     for (sql, code) in [

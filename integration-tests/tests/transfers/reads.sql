@@ -16,3 +16,4 @@ DELETE FROM plans WHERE name = 'paid';
 SET ROLE clerk;
 SELECT * FROM orders;
 RESET ROLE;
+SELECT * FROM gauges;

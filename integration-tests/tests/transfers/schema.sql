@@ -18,6 +18,7 @@ CREATE TABLE visits (tenant int REFERENCES tenants ON DELETE CASCADE, day date, 
 CREATE TABLE visits_early PARTITION OF visits FOR VALUES FROM (MINVALUE) TO ('2025-01-01');
 CREATE TABLE visits_late PARTITION OF visits DEFAULT;
 CREATE UNLOGGED TABLE carts (tenant int, item text);
+CREATE TABLE gauges (tenant int, levels numeric(5, 2)[] DEFAULT '[0:1]={NaN,1.5}', ratio float4 DEFAULT '-0', code char(3) DEFAULT 'é', doc json DEFAULT '{"a" : 1}', taken timestamptz DEFAULT 'infinity');
 CREATE TABLE ranks (tenant int, place int, UNIQUE (tenant, place) DEFERRABLE);
 CREATE TABLE latecomers (tenant int, id int, name text UNIQUE, story text, plan text REFERENCES plans, PRIMARY KEY (id, tenant));
 ALTER TABLE latecomers ALTER story SET STORAGE EXTERNAL;
@@ -27,7 +28,7 @@ CREATE VIEW spending AS SELECT tenant, sum(total) FROM orders GROUP BY tenant;
 RESET ROLE;
 SELECT create_reference_table('plans');
 SELECT create_distributed_table('tenants', 'id', shard_count => 2);
-SELECT create_distributed_table(name, 'tenant', colocate_with => 'tenants') FROM unnest('{orders,visits,carts,ranks}'::text[] || '"odd ""one""".notes'::text) name;
+SELECT create_distributed_table(name, 'tenant', colocate_with => 'tenants') FROM unnest('{orders,visits,carts,gauges,ranks}'::text[] || '"odd ""one""".notes'::text) name;
 SELECT create_distributed_function('spent(int)', 'who', colocate_with => 'tenants');
 SELECT create_global_index('orders', 'id', 'orders_by_id');
 INSERT INTO plans VALUES ('free'), ('paid'), ('doomed');
@@ -36,6 +37,7 @@ INSERT INTO orders (tenant, id, total) SELECT 1 + n % 60, n, n % 17 - 1 FROM gen
 INSERT INTO "odd ""one""".notes SELECT n % 20, repeat(E'line\n\\', 700), point(n % 2, 0.1), '{"a" : 1}', 1 / 3::float8, '1 mon -2 sec' FROM generate_series(1, 80) n;
 INSERT INTO visits SELECT n, '2024-12-30'::date + n % 4, n FROM generate_series(1, 60) n;
 INSERT INTO carts SELECT n, 'hat' FROM generate_series(1, 20) n;
+INSERT INTO gauges SELECT generate_series(1, 20);
 INSERT INTO ranks SELECT n / 3, n % 3 FROM generate_series(0, 59) n;
 INSERT INTO latecomers SELECT n % 30, n, 'name ' || n, repeat(md5(n::text), 200), 'paid' FROM generate_series(1, 90) n;
 ALTER TABLE orders ADD CONSTRAINT positive CHECK (total >= 0) NOT VALID;

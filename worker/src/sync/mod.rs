@@ -117,9 +117,10 @@ impl Syncs {
 }
 
 /// Runs long work that holds table locks. It is ended if DDL waits for them, since every client would queue behind that.
+/// None queues behind `VACUUM`.
 async fn giving_way<T>(admin: &Admin, work: impl Future<Output = T>) -> T {
     let end_blockers = "SELECT pg_terminate_backend(blocker) FROM pg_locks l, unnest(pg_blocking_pids(l.pid)) blocker \
-        WHERE locktype = 'relation' AND waitstart < now() - interval '300 ms' \
+        WHERE locktype = 'relation' AND mode <> 'ShareUpdateExclusiveLock' AND waitstart < now() - interval '300 ms' \
           AND blocker IN (SELECT pid FROM pg_stat_activity WHERE application_name = 'howdah sync' AND usename = user)";
     tokio::pin!(work);
     loop {

@@ -24,12 +24,13 @@ struct FeedTable {
     id: u32,
     is_unlogged: bool,
     is_routed: bool,
+    is_binary: bool,
     copying: String,
     bytes: i64,
 }
 
 async fn tables_of(client: &AdminClient<'_>, replica: &Replica) -> Result<Vec<FeedTable>, Setback> {
-    let query = "SELECT name, store, is_unlogged, is_routed, copying, bytes FROM howdah.feed_tables($1)";
+    let query = "SELECT name, store, is_unlogged, is_routed, copying, bytes, is_binary FROM howdah.feed_tables($1)";
     let rows = client.query_typed(query, &[(&i64::from(replica.id), Type::INT8)]).await?;
     let table = |row: tokio_postgres::Row| FeedTable {
         name: row.get(0),
@@ -38,6 +39,7 @@ async fn tables_of(client: &AdminClient<'_>, replica: &Replica) -> Result<Vec<Fe
         is_routed: row.get(3),
         copying: row.get(4),
         bytes: row.get(5),
+        is_binary: row.get(6),
     };
     Ok(rows.into_iter().map(table).collect())
 }
@@ -89,7 +91,13 @@ pub async fn snapshot(worker: &Worker, request: SnapshotRequest, outlet: Outlet<
     outlet.send(Ok(Rows { position, ..Rows::default() })).await?;
     failpoint::reach("worker-sync-after-slot");
     for table in tables.iter().filter(|table| table.is_unlogged == request.unlogged) {
-        let rows = |piece, lines: BytesMut| Rows { position, table: table.name.clone(), piece, lines: lines.freeze() };
+        let rows = |piece, data: BytesMut| Rows {
+            position,
+            table: table.name.clone(),
+            piece,
+            data: data.freeze(),
+            is_binary: table.is_binary,
+        };
         let mut pieces = BTreeMap::<u32, BytesMut>::new();
         sender.send(&table.copying);
         while let Some(line) = sender.next().await? {

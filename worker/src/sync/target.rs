@@ -160,6 +160,7 @@ impl Target {
     async fn build(&self, writer: &mut Writer<'_>, source: &mut Source) -> Result<(), Setback> {
         self.forget_freshness();
         let publication = source.publish(self.replica.clone()).await?.into_inner();
+        self.note(|progress| progress.snapshot = Some(rand::random()));
         let build = "SELECT howdah.build_replica($1::jsonb, $2::jsonb)";
         writer.call(build, &[(&self.replica.description, Type::TEXT), (&publication.tables, Type::TEXT)]).await?;
         failpoint::reach("worker-sync-after-build");

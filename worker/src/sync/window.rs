@@ -22,6 +22,8 @@ pub struct Store {
     pub piece: u32,
     pub id: u32,
     pub is_unlogged: bool,
+    /// It is the group's own table, which also has the entries of other shards.
+    pub is_entries: bool,
     columns: Vec<String>,
     key: Vec<String>,
     applying: String,

@@ -95,7 +95,7 @@ const PORTABLE_PREFIXES: &[&str] = &[
 ];
 pub const ON_OTHER_SESSIONS: &[&str] = &["pg_blocking_pids", "pg_cancel_backend", "pg_terminate_backend"];
 const SEQUENCE_FUNCTIONS: &[&str] = &["nextval", "setval", "currval", "lastval"];
-const ADMINISTRATIVE_FUNCTIONS: &[&str] = &[
+const TABLE_FUNCTIONS: &[&str] = &[
     "create_distributed_table",
     "create_distributed_table_concurrently",
     "create_reference_table",
@@ -106,6 +106,8 @@ const ADMINISTRATIVE_FUNCTIONS: &[&str] = &[
     "alter_distributed_table",
     "citus_schema_distribute",
     "citus_schema_undistribute",
+];
+const SHARD_FUNCTIONS: &[&str] = &[
     "citus_move_shard_placement",
     "citus_copy_shard_placement",
     "citus_split_shard_by_split_points",
@@ -230,7 +232,8 @@ pub fn traits(node: &NodeEnum, facts: &Facts) -> Traits {
             aggregate: function.kind == FunctionKind::Aggregate && !is_windowed,
             returns_set: function.returns_set,
             needs_home: function.needs_home
-                || ADMINISTRATIVE_FUNCTIONS.contains(&name)
+                || TABLE_FUNCTIONS.contains(&name)
+                || SHARD_FUNCTIONS.contains(&name)
                 || is_home_only(name) && (function.builtin || name.contains("pg_")),
             prefers_home: !function.self_contained && function.delegation.is_none(),
         }
@@ -256,7 +259,9 @@ pub fn add_effects(node: &NodeEnum, facts: &Facts, effects: &mut Effects) {
     effects.opaque |= matches!(node, NodeEnum::TypeCast(_)) && traits(node, facts).prefers_home;
     for (name, function) in callees(node, facts) {
         add_code(&function.code, effects);
-        effects.administers |= ADMINISTRATIVE_FUNCTIONS.contains(&name) || function.code.changes_schema;
+        effects.changes_tables |= TABLE_FUNCTIONS.contains(&name);
+        effects.administers |=
+            effects.changes_tables || SHARD_FUNCTIONS.contains(&name) || function.code.changes_schema;
         if function.builtin && is_home_only(name) {
             effects.uses_sequences |= SEQUENCE_FUNCTIONS.contains(&name);
             effects.opaque |= function.volatile || name.contains("_to_xml") || name.starts_with("txid_");

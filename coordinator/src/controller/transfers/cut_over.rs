@@ -5,17 +5,17 @@
 //! source aside and makes the copies shards, so a crash at any step leaves exactly one of the two in use.
 
 use super::ends::{Ends, Target, multirange};
+use super::pausing::Pause;
 use crate::Coordinator;
 use crate::executor::{Call, Executor};
 use crate::schema;
-use futures::future::{join_all, try_join_all};
+use futures::future::try_join_all;
 use howdah_common::catalog::Change;
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
 use howdah_common::jobs::{Goal, Transfer};
 use howdah_common::{failpoint, quote};
-use howdah_proto::pauses::pauses_client::PausesClient;
-use howdah_proto::pauses::{Paused, Pausing};
+use howdah_proto::pauses::Hold;
 use howdah_proto::sync::ReplicaId;
 use howdah_proto::sync::sync_client::SyncClient;
 use howdah_proto::tasks::shard_bit;
@@ -23,17 +23,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Mutex;
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
-use tokio::time::{Instant, sleep, timeout};
-use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::Streaming;
+use tokio::time::{Instant, sleep};
 
-/// How long a pause waits for the transactions that use the shard. It grows to a tenth of the time spent trying.
+/// How long a pause of all statements waits for the transactions that use the shard. It grows to a tenth of the time
+/// spent trying.
 const LEAST_PATIENCE: Duration = Duration::from_millis(50);
 const MOST_PATIENCE: Duration = Duration::from_secs(10);
+/// Long statements mostly use many shards. So once a pause has failed, those alone are held back first, for as long as
+/// it has been trying, while the statements of one shard go on.
+const MOST_WIDE_PATIENCE: Duration = Duration::from_secs(60);
 /// Clients get this many times as long as an attempt took before the next one.
 const REST: u32 = 2;
-const CONNECT_TIME: Duration = Duration::from_secs(2);
 
 pub enum Failure {
     Passing(String),
@@ -79,13 +79,13 @@ impl Attempts {
         ends: Ends,
     ) -> Result<(), Failure> {
         let turn = self.turn.clone().lock_owned().await;
-        let patience =
-            (self.first.get_or_insert_with(Instant::now).elapsed() / 10).clamp(LEAST_PATIENCE, MOST_PATIENCE);
+        let trying = self.first.map(|first| first.elapsed());
+        self.first.get_or_insert_with(Instant::now);
         let (coordinator, transfer) = (coordinator.clone(), transfer.clone());
         // Its own success ends its driver, and must not end it.
         let attempt = tokio::spawn(async move {
             let began = Instant::now();
-            let outcome = attempt(coordinator, &transfer, &ends, patience).await;
+            let outcome = attempt(coordinator, &transfer, &ends, trying).await;
             let took = began.elapsed();
             if let Err(Failure::Passing(cause)) = &outcome {
                 tracing::debug!(transfer = %transfer.id(), ?took, cause, "did not cut over");
@@ -101,17 +101,24 @@ impl Attempts {
     }
 }
 
+/// `trying` is the time since the first attempt, unless this is it.
 async fn attempt(
     coordinator: Arc<Coordinator>,
     transfer: &Transfer,
     ends: &Ends,
-    patience: Duration,
+    trying: Option<Duration>,
 ) -> Result<(), Failure> {
     let catalog = coordinator.view();
     if !catalog.jobs.pending().any(|pending| pending.id() == transfer.id()) {
         return Ok(());
     }
-    // Whatever can be done before the pause is.
+    let shards = ends.shard.map_or(u64::MAX, |shard| shard_bit(shard.id.0));
+    let mut pause = Pause::open(&coordinator, transfer.order.database, shards).await;
+    if let Some(trying) = trying {
+        pause.hold(Hold::Wide, trying.min(MOST_WIDE_PATIENCE)).await?;
+    }
+
+    // Whatever can be done before the pause of all statements is.
     let connect = |group| {
         let endpoint = catalog.groups.get(group).map(|group| coordinator.identity.endpoint(&group.address));
         async {
@@ -127,15 +134,8 @@ async fn attempt(
     // A schema change needs every group, and their connections may have yet to be opened.
     let greet = Call::internal("SELECT howdah.check_key($1)").bind(&catalog.cluster_key.0);
     executor.call_each(executor.groups().into_iter().map(|group| (group, greet.clone())).collect()).await?;
-    let mut pauses = open_pauses(&coordinator).await;
 
-    let shards = ends.shard.map_or(u64::MAX, |shard| shard_bit(shard.id.0));
-    let (database, patience_ms) = (transfer.order.database.0, patience.as_millis() as u64);
-    let close = pauses.iter_mut().map(|(requests, replies)| {
-        requests.send(Pausing { database, shards, patience_ms, schema_version: 0 }).ok();
-        replies.message()
-    });
-    try_join_all(close).await?;
+    pause.hold(Hold::All, (trying.unwrap_or_default() / 10).clamp(LEAST_PATIENCE, MOST_PATIENCE)).await?;
     let paused = Instant::now();
     failpoint::reach("coordinator-cut-over-after-pause");
 
@@ -164,11 +164,7 @@ async fn attempt(
     tracing::info!(transfer = %transfer.id(), ?fenced, ?caught_up, ?adopted, committed = ?paused.elapsed(), "cut over");
     failpoint::reach("coordinator-cut-over-after-commit");
 
-    let schema_version = coordinator.view().schema_version.0;
-    for (requests, _) in &pauses {
-        requests.send(Pausing { schema_version, ..Pausing::default() }).ok();
-    }
-    join_all(pauses.iter_mut().map(|(_, replies)| replies.message())).await;
+    pause.lift(coordinator.view().schema_version).await;
     Ok(())
 }
 
@@ -201,20 +197,4 @@ async fn swap(
         schema::install_code(executor, &Vec::from_iter(ends.targets.iter().map(|target| target.group))).await?;
     }
     Ok(())
-}
-
-/// A stream to each coordinator that answers.
-async fn open_pauses(coordinator: &Coordinator) -> Vec<(UnboundedSender<Pausing>, Streaming<Paused>)> {
-    let open = |address: String| async move {
-        let mut client = PausesClient::new(coordinator.identity.endpoint(&address)?.connect().await?);
-        let (requests, outgoing) = unbounded_channel();
-        anyhow::Ok((requests, client.pause(UnboundedReceiverStream::new(outgoing)).await?.into_inner()))
-    };
-    let members = coordinator.catalog.status().members.into_iter();
-    join_all(members.map(|(_, address)| timeout(CONNECT_TIME, open(address))))
-        .await
-        .into_iter()
-        .flatten()
-        .flatten()
-        .collect()
 }

@@ -2,6 +2,8 @@
 
 use super::cut_over::{self, Attempts};
 use super::ends::Ends;
+use super::pausing::Pause;
+use super::precedence::Precedence;
 use crate::Coordinator;
 use anyhow::Context;
 use futures::future::try_join_all;
@@ -9,6 +11,7 @@ use howdah_catalog::jobs::Command;
 use howdah_common::catalog::{Catalog, Distribution};
 use howdah_common::ids::GroupId;
 use howdah_common::jobs::{Goal, Transfer, TransferState};
+use howdah_proto::pauses::Hold;
 use howdah_proto::sync::{Keeping, Progress, Replica, Stage};
 use howdah_proto::tasks::Empty;
 use std::sync::Arc;
@@ -51,17 +54,22 @@ struct Driver {
     attempts: Attempts,
     /// Why it has not cut over, for those who watch it.
     hold_up: String,
+    precedence: Precedence,
+    ddl_pause: Option<Pause>,
 }
 
 pub async fn run(coordinator: Arc<Coordinator>, transfer: Transfer, bandwidth: Option<u64>, turn: Arc<Mutex<()>>) {
-    let (database, faults, hold_up) = Default::default();
+    let (database, faults, hold_up, precedence, ddl_pause) = Default::default();
+    let attempts = Attempts::new(turn);
     let mut driver =
-        Driver { coordinator, transfer, bandwidth, database, faults, attempts: Attempts::new(turn), hold_up };
+        Driver { coordinator, transfer, bandwidth, database, faults, attempts, hold_up, precedence, ddl_pause };
     loop {
+        driver.order_ddl().await;
         match driver.advance().await {
             Ok(()) if driver.transfer.is_pending() => sleep(POLL).await,
             Ok(()) => sleep(SLOW_POLL).await,
             Err(error) => {
+                driver.precedence.observe(None, Instant::now());
                 tracing::debug!(transfer = %driver.transfer.id(), "a transfer is held up: {error:#}");
                 sleep(SLOW_POLL).await;
             }
@@ -89,6 +97,7 @@ impl Driver {
             anyhow::Ok(self.coordinator.sync_client(target.group)?.keep(keeping).await?.into_inner())
         });
         let targets = try_join_all(keep).await?;
+        self.precedence.observe(Some(&targets), Instant::now());
         if targets.iter().any(|target| target.is_at_fault) {
             self.faults += 1;
             sleep(SLOW_POLL * self.faults.min(100)).await;
@@ -104,6 +113,16 @@ impl Driver {
                 Err(cut_over::Failure::Lasting(cause)) => self.end(TransferState::Failed(cause)).await,
                 Ok(()) => Ok(()),
             },
+        }
+    }
+
+    async fn order_ddl(&mut self) {
+        if !self.transfer.is_pending() || !self.precedence.holds_ddl(Instant::now()) {
+            self.ddl_pause = None;
+        } else if self.ddl_pause.is_none() {
+            tracing::info!(transfer = %self.transfer.id(), "DDL waits for a transfer that it has often set back");
+            let mut pause = Pause::open(&self.coordinator, self.transfer.order.database, 0).await;
+            self.ddl_pause = pause.hold(Hold::Ddl, Duration::ZERO).await.is_ok().then_some(pause);
         }
     }
 

@@ -7,6 +7,8 @@ mod cut_over;
 mod driver;
 mod ends;
 mod jobs;
+mod pausing;
+mod precedence;
 mod tidying;
 
 use crate::Coordinator;

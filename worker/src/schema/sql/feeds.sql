@@ -121,26 +121,39 @@ BEGIN
     RETURN feed;
 END $$;
 
+-- Whether a binary COPY of its rows means the same in another group, and runs no code of a user's there.
+CREATE FUNCTION howdah.is_binary_anywhere(store oid) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT howdah.has_users_code(store) AND NOT EXISTS (
+        SELECT FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+        WHERE attrelid = store AND attnum > 0 AND coalesce(nullif(t.typelem, 0), t.oid) <> ALL (
+            '{bool,int2,int4,int8,float4,float8,numeric,date,time,timetz,timestamp,timestamptz,interval,
+              text,varchar,bpchar,bytea,uuid,json,jsonb,inet}'::regtype[]));
+END $$;
+
 -- `copying` writes a table's rows. If `is_routed`, each begins with the number of its piece.
 CREATE FUNCTION howdah.feed_tables(own bigint)
-RETURNS TABLE (name text, store oid, is_unlogged boolean, is_routed boolean, copying text, filter text, bytes bigint)
+RETURNS TABLE (name text, store oid, is_unlogged boolean, is_routed boolean, is_binary boolean, copying text, filter text,
+               bytes bigint)
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     feed howdah.feeds := howdah.feed_of(own);
     bounds int[] := ARRAY(SELECT min_hash FROM jsonb_to_recordset(feed.wanted -> 'pieces') p (min_hash int));
 BEGIN
     RETURN QUERY
-    SELECT t.name, t.store, t.is_unlogged, routes, CASE
+    SELECT t.name, t.store, t.is_unlogged, routes, is_plain, CASE
                WHEN routes THEN format('COPY (SELECT width_bucket(%s, %L::int[]) - 1, %s FROM ONLY %s WHERE %s) TO STDOUT',
                                        t.position, bounds, list, t.store::regclass, condition)
                WHEN condition = 'true' THEN format('COPY %s TO STDOUT', t.store::regclass)
-               ELSE format('COPY (SELECT %s FROM ONLY %s WHERE %s) TO STDOUT', list, t.store::regclass, condition) END,
+               ELSE format('COPY (SELECT %s FROM ONLY %s WHERE %s) TO STDOUT', list, t.store::regclass, condition) END
+           || CASE WHEN is_plain THEN ' (FORMAT binary)' ELSE '' END,
            condition, CASE WHEN t.is_entries THEN 0 ELSE howdah.stored_size(t.store) END
     FROM jsonb_array_elements(feed.tables) WITH ORDINALITY items (item, n),
          jsonb_to_record(item) t (name text, store oid, has_rows boolean, is_unlogged boolean, is_entries boolean, position text),
          howdah.column_list(t.store, howdah.stored_columns(t.store), '%I') list,
          howdah.row_filter(feed.wanted, item, feed.wanted -> 'pieces') condition,
-         LATERAL (SELECT cardinality(bounds) > 1 AND NOT t.is_entries) routing (routes)
+         LATERAL (SELECT cardinality(bounds) > 1 AND NOT t.is_entries) routing (routes),
+         LATERAL (SELECT NOT routes AND howdah.is_binary_anywhere(t.store)) format (is_plain)
     WHERE t.has_rows AND howdah.name_of(t.store) IS NOT NULL ORDER BY n;
 END $$;
 

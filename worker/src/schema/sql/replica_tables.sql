@@ -170,6 +170,7 @@ BEGIN
             'key', ARRAY(SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid
                          WHERE indexrelid = index AND attnum = ANY (indkey[:indnkeyatts - 1])),
             'applying', howdah.applying_statement(store, index, is_entries, filter),
+            'is_entries', is_entries,
             'copying', CASE WHEN NOT howdah.has_users_code(store) THEN format('COPY %s FROM STDIN', store) END)), '[]')
         FROM howdah.replica_tables(own));
 END $$;
@@ -206,6 +207,14 @@ DECLARE
 BEGIN
     PERFORM howdah.run_as(writer, shell, statement, removed, added);
     PERFORM howdah.shut_store(store, former);
+END $$;
+
+-- Lets the transaction load frozen rows, which no later reader or vacuum has to write again. It would stop the readers
+-- of a replica that has any.
+CREATE FUNCTION howdah.renew_stores(own bigint) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM howdah.execute(ARRAY['TRUNCATE ' || string_agg(shard::regclass::text, ', ')])
+    FROM howdah.stores WHERE replica = own HAVING count(*) > 0;
 END $$;
 
 -- Empties a table of a replica and sets its indexes aside, since it is quicker to build them afterwards.
