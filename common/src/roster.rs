@@ -13,6 +13,9 @@ pub struct Roster {
     pub is_closed: bool,
     /// A registered group that is absent is active.
     pub standings: BTreeMap<GroupId, Standing>,
+    /// Groups that have joined, and that some transaction's snapshot may not cover. New tables keep away from them. Moves
+    /// need not, because a cut-over waits for such transactions.
+    pub newcomers: BTreeSet<GroupId>,
     /// Where each coordinator last said that other daemons reach it.
     pub coordinators: BTreeMap<CoordinatorId, String>,
     /// Their ids are not used again. Raft needs their addresses until it has let them go.
@@ -49,6 +52,10 @@ pub enum RosterChange {
         group: GroupId,
         attempt: u64,
         version: SchemaVersion,
+    },
+    /// No snapshot is older than the group any more, so it ceases to be a newcomer.
+    Settle {
+        group: GroupId,
     },
     Drain {
         group: GroupId,
@@ -87,6 +94,11 @@ impl Catalog {
         self.roster.standings.get(&group).or_else(|| self.groups.contains_key(&group).then_some(&Standing::Active))
     }
 
+    /// Active groups are never among them.
+    pub fn groups_that(&self, is_wanted: fn(&Standing) -> bool) -> Vec<GroupId> {
+        self.roster.standings.iter().filter(|(_, standing)| is_wanted(standing)).map(|(id, _)| *id).collect()
+    }
+
     pub fn is_serving(&self, group: GroupId) -> bool {
         self.standing(group).is_some_and(Standing::is_serving)
     }
@@ -96,9 +108,25 @@ impl Catalog {
         self.groups.keys().copied().filter(|&group| self.is_serving(group))
     }
 
-    /// The groups on which new shards may be placed, in order.
+    /// The groups that may be given shards, in order.
     pub fn accepting_groups(&self) -> impl Iterator<Item = GroupId> + Clone {
         self.groups.keys().copied().filter(|&group| self.standing(group) == Some(&Standing::Active))
+    }
+
+    /// Those of them that get the shards which a transaction makes, in order.
+    pub fn placing_groups(&self) -> impl Iterator<Item = GroupId> + Clone {
+        let is_settled = |group: GroupId| !self.roster.newcomers.contains(&group);
+        let has_choice = self.accepting_groups().any(is_settled);
+        self.accepting_groups().filter(move |&group| !has_choice || is_settled(group))
+    }
+
+    /// As `howdah status` shows it.
+    pub fn standing_name(&self, group: GroupId) -> Option<&'static str> {
+        let name = |standing: &Standing| match standing {
+            Standing::Active if self.roster.newcomers.contains(&group) => "settling",
+            _ => standing.name(),
+        };
+        self.standing(group).map(name)
     }
 
     /// Whether the pending change makes the group active. It may have committed.
@@ -131,37 +159,40 @@ impl Catalog {
     /// How many shards of tables each group holds, in all databases.
     pub fn shard_counts(&self) -> BTreeMap<GroupId, u64> {
         let mut counts = BTreeMap::new();
-        for database in self.databases.values() {
-            let colocations = database.used_colocations().filter_map(|id| database.colocations.get(&id));
-            for shard in colocations.flat_map(|colocation| &colocation.shards) {
-                *counts.entry(shard.group).or_default() += 1;
-            }
+        for group in self.databases.values().flat_map(|database| database.shard_groups()) {
+            *counts.entry(group).or_default() += 1;
         }
         counts
     }
 
     pub(crate) fn change_roster(&mut self, change: RosterChange) {
-        let standings = &mut self.roster.standings;
+        let Roster { standings, newcomers, .. } = &mut self.roster;
         match change {
-            RosterChange::Admit { group, .. } | RosterChange::Drain { group, is_draining: false } => {
-                standings.remove(&group)
+            RosterChange::Admit { group, .. } => {
+                standings.remove(&group);
+                newcomers.insert(group);
             }
-            RosterChange::Drain { group, is_draining: true } => standings.insert(group, Standing::Draining),
-            RosterChange::Release { group } => standings.insert(group, Standing::Leaving),
-        };
+            RosterChange::Settle { group } => drop(newcomers.remove(&group)),
+            RosterChange::Drain { group, is_draining: false } => drop(standings.remove(&group)),
+            RosterChange::Drain { group, is_draining: true } => drop(standings.insert(group, Standing::Draining)),
+            RosterChange::Release { group } => {
+                standings.insert(group, Standing::Leaving);
+                newcomers.remove(&group);
+            }
+        }
         self.spread_unused_colocations();
     }
 
     /// A co-location outlives its tables, and the next table that joins it must get shards where they belong now.
     fn spread_unused_colocations(&mut self) {
-        let accepting: Vec<_> = self.accepting_groups().collect();
+        let placing: Vec<_> = self.placing_groups().collect();
         for (id, database) in &mut self.databases {
             let database = Arc::make_mut(database);
             let filling = self.jobs.pending().filter(|it| it.order.database == *id).map(|it| it.order.colocation);
             let used: BTreeSet<_> = database.used_colocations().chain(filling).collect();
             for (id, colocation) in database.colocations.iter_mut().filter(|(id, _)| !used.contains(id)) {
                 let first = if colocation.layout == Layout::Single { id.0 as usize } else { 0 };
-                let groups = accepting.iter().cycle().skip(first % accepting.len().max(1));
+                let groups = placing.iter().cycle().skip(first % placing.len().max(1));
                 Arc::make_mut(colocation).shards.iter_mut().zip(groups).for_each(|(shard, &to)| shard.group = to);
             }
         }
@@ -169,6 +200,12 @@ impl Catalog {
 }
 
 impl Database {
+    /// That of each shard of each table.
+    pub fn shard_groups(&self) -> impl Iterator<Item = GroupId> {
+        let colocations = self.used_colocations().filter_map(|id| self.colocations.get(&id));
+        colocations.flat_map(|colocation| &colocation.shards).map(|shard| shard.group)
+    }
+
     /// That of each distributed table, so one may come several times.
     pub fn used_colocations(&self) -> impl Iterator<Item = ColocationId> {
         self.tables.values().filter_map(|distribution| match distribution {

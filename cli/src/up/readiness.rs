@@ -68,8 +68,9 @@ async fn probe(daemon: &Daemon, layout: &Layout, directory: &ClusterDirectory) -
 
 async fn probe_joins(layout: &Layout) -> anyhow::Result<()> {
     let status = howdah_client::Admin::connect(&layout.url).await?.status().await?;
-    match status.workers.iter().find(|worker| worker.standing == "joining" && worker.group <= layout.size.workers) {
-        Some(worker) => anyhow::bail!("{} is joining. {}", worker.name, worker.obstacle()),
+    let mut own = status.workers.iter().filter(|worker| worker.group <= layout.size.workers);
+    match own.find(|worker| ["joining", "settling"].contains(&worker.standing.as_str())) {
+        Some(worker) => anyhow::bail!("{} is {}. {}", worker.name, worker.standing, worker.obstacle()),
         None => Ok(()),
     }
 }

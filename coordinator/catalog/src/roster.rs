@@ -1,6 +1,7 @@
 //! The commands by which worker groups and coordinators come and go.
 
 use crate::CatalogNode;
+use crate::groups::Arrival;
 use crate::state::{Command, Rejected};
 use howdah_common::catalog::{Catalog, Change};
 use howdah_common::error::SqlResult;
@@ -44,11 +45,18 @@ pub enum RosterRejected {
     Removed(GroupId),
     #[error("the copy of the schema in worker group {0} is out of date")]
     Outdated(GroupId),
+    #[error(
+        "this worker's directory lacks the data of group {0}, and no standby has it; give the worker its former directory. \
+         If that is lost, remove the group if it holds no shard, and otherwise restore the cluster from a backup"
+    )]
+    OtherData(GroupId),
     #[error("the home group cannot be removed")]
     Home,
     #[error("worker group {0} still holds shards; drain it first")]
     NotEmpty(GroupId),
-    #[error("worker group {0} holds a replica of a shard, or a job is bringing it one")]
+    #[error(
+        "worker group {0} holds a replica of a shard, or a job is bringing it one; see howdah_replicas and `howdah jobs`"
+    )]
     Involved(GroupId),
     #[error("worker group {0} is the last one that accepts shards")]
     Last(GroupId),
@@ -141,6 +149,17 @@ pub fn check(catalog: &Catalog, change: &Change) -> Result<(), RosterRejected> {
         RosterChange::Drain { group, is_draining: true } | RosterChange::Release { group } if is_last(group) => {
             Err(RosterRejected::Last(group))
         }
-        RosterChange::Drain { .. } | RosterChange::Release { .. } => Ok(()),
+        RosterChange::Settle { .. } | RosterChange::Drain { .. } | RosterChange::Release { .. } => Ok(()),
+    }
+}
+
+/// A primary that has lost its disk, or has not mounted it, would serve an empty database as the group's. One that has
+/// standbys is deposed instead, and a joining one is given everything again.
+pub fn check_data(catalog: &Catalog, arrival: &Arrival) -> Result<(), RosterRejected> {
+    let is_joining = matches!(catalog.standing(arrival.group), Some(Standing::Joining(_)));
+    let alone = catalog.groups.get(&arrival.group).filter(|group| group.name == arrival.name && !group.has_standbys());
+    match alone.is_some_and(|group| group.system_id != arrival.system_id) && !is_joining {
+        true => Err(RosterRejected::OtherData(arrival.group)),
+        false => Ok(()),
     }
 }

@@ -178,6 +178,9 @@ impl State {
             Some(Standing::Removed) => return Err(RosterRejected::Removed(group).into()),
             known => known.is_none() && self.has_schema(),
         };
+        if self.has_schema() {
+            roster::check_data(&self.catalog, &arrival)?;
+        }
         let era = groups::register(self.catalog_mut(), arrival)?;
         if is_late {
             self.catalog_mut().roster.standings.insert(group, Standing::Joining(Join::default()));
@@ -219,7 +222,7 @@ impl State {
         // Co-locations of a single shard go to the groups in turn.
         let singles = known.colocations.values().filter(|known| known.layout == Layout::Single);
         let groups =
-            self.catalog.accepting_groups().cycle().skip(if layout == Layout::Single { singles.count() } else { 0 });
+            self.catalog.placing_groups().cycle().skip(if layout == Layout::Single { singles.count() } else { 0 });
         let shards = (0..shard_count).zip(groups).map(|(index, group)| {
             let id = ShardId(first.0 + index);
             let (min_hash, max_hash) = match layout {

@@ -126,7 +126,7 @@ impl Executor {
         let replies = self.call_each(groups.iter().map(|&group| (group, ask.clone())).collect()).await?;
         let empty: Vec<_> = replies.into_iter().flat_map(|reply| reply.rows).flatten().flatten().collect();
         let is_free = |shard: &&Shard| {
-            let is_accepted = self.planned.accepting_groups().any(|group| group == shard.group);
+            let is_accepted = self.planned.placing_groups().any(|group| group == shard.group);
             is_accepted && empty.contains(&shard.id.to_string()) && !filling.filled.contains(&shard.id)
         };
         let (shard, is_new) = match colocation.shards.iter().find(is_free) {
@@ -134,8 +134,8 @@ impl Executor {
             None => {
                 let Ok(reserved) = self.coordinator.catalog.reserve_shard().await else { return Ok(None) };
                 let last = colocation.shards.last().unwrap_or(&filling.shard).group;
-                let turns = self.planned.accepting_groups().filter(|&group| group > last);
-                let group = turns.chain(self.planned.accepting_groups()).next().unwrap_or(GroupId::HOME);
+                let turns = self.planned.placing_groups().filter(|&group| group > last);
+                let group = turns.chain(self.planned.placing_groups()).next().unwrap_or(GroupId::HOME);
                 (Shard::appended(reserved, group), true)
             }
         };

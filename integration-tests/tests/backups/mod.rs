@@ -21,6 +21,11 @@ use std::time::Duration;
 
 const DAMAGED: i32 = 3;
 
+/// No test cuts the power, and copying or dropping a database waits for a checkpoint.
+pub fn without_fsync() -> ClusterOptions {
+    ClusterOptions { pg_settings: vec!["fsync=off".into()], ..Default::default() }
+}
+
 /// Returns the exit status, and all that it printed.
 async fn finish(mut command: Command) -> (i32, String) {
     let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
@@ -120,6 +125,7 @@ async fn a_backup_under_transfers_restores_and_so_does_the_point_before_a_drop()
     let complete = said.lines().next().unwrap().rsplit(' ').next().unwrap();
 
     session.execute(ORDERS).await;
+    session.execute("ALTER SYSTEM SET temp_buffers = '9MB'").await;
     let place = session.value("SELECT citus_create_restore_point(name => 'before the drop')").await;
     assert_eq!(session.value(&format!("SELECT '{place}' < pg_current_wal_lsn()")).await, "t");
     session.execute(MORE_ORDERS).await;
@@ -150,7 +156,7 @@ async fn a_backup_under_transfers_restores_and_so_does_the_point_before_a_drop()
     succeed(backup(&source, &["stop"])).await;
     drop(session);
 
-    let first = restored(&store, &["--point", complete], ClusterOptions::default()).await;
+    let first = restored(&store, &["--point", complete], without_fsync()).await;
     assert_balanced(&first).await;
     assert_ne!(first.connect().await.value(BALANCES).await, opening);
     assert_eq!(first.connect().await.error("TABLE orders").await.code, "42P01");
@@ -159,10 +165,11 @@ async fn a_backup_under_transfers_restores_and_so_does_the_point_before_a_drop()
     drop(first);
 
     let second =
-        restored(&store, &["--before", &dropped_at], ClusterOptions { coordinators: 3, ..Default::default() }).await;
+        restored(&store, &["--before", &dropped_at], ClusterOptions { coordinators: 3, ..without_fsync() }).await;
     assert_balanced(&second).await;
     let mut session = Connection::open(&second.coordinator_urls()[2]).await.unwrap();
     assert_eq!(session.value("SELECT count(*) FROM orders").await, "150");
+    assert_eq!(session.value("SHOW temp_buffers").await, "9MB");
     // Neither sequences nor shard ids start again.
     session.execute(&format!("{MORE_ORDERS}; CREATE TABLE later (k text); SELECT create_distributed_table('later', 'k', shard_count => 2)")).await;
     assert_eq!(
@@ -175,7 +182,7 @@ async fn a_backup_under_transfers_restores_and_so_does_the_point_before_a_drop()
     drop(second);
 
     for point in points.iter().rev().take(number_from_environment("HOWDAH_RESTORES", 0) as usize) {
-        assert_balanced(&restored(&store, &["--point", &point.time], ClusterOptions::default()).await).await;
+        assert_balanced(&restored(&store, &["--point", &point.time], without_fsync()).await).await;
     }
     damage::is_named(&store, complete).await;
 }

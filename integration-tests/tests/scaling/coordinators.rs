@@ -1,10 +1,11 @@
 use super::{assert_fails, succeed};
+use crate::backups::without_fsync;
 use anyhow::ensure;
 use howdah_client::Admin;
 use howdah_common::process;
 use howdah_integration_tests::load::{Load, Workload};
 use howdah_integration_tests::workloads::{Bank, Business};
-use howdah_integration_tests::{Cluster, ClusterOptions, Connection, eventually};
+use howdah_integration_tests::{Cluster, Connection, eventually};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ async fn members(url: &str) -> Vec<u64> {
 
 #[tokio::test]
 async fn every_coordinator_is_replaced_under_load() {
-    let mut cluster = Cluster::start_with(ClusterOptions::default()).await;
+    let mut cluster = Cluster::start_with(without_fsync()).await;
     let (first, bank) = (url(&cluster, 1), Arc::new(Bank(vec![Business::Transfer, Business::TotalByItself])));
     bank.set_up(&cluster).await;
     let mut addresses = Vec::new();

@@ -1,4 +1,5 @@
 use super::{assert_fails, assert_sound, node, succeed};
+use crate::backups::without_fsync;
 use howdah_client::Admin;
 use howdah_client::scaling::State;
 use howdah_integration_tests::load::{Load, Workload};
@@ -24,7 +25,7 @@ async fn assert_even(session: &mut Connection, workers: usize) {
 
 #[tokio::test]
 async fn a_skewed_cluster_is_evened_out_and_drained_under_load() {
-    let mut cluster = Cluster::start().await;
+    let mut cluster = Cluster::start_with(without_fsync()).await;
     let bank = Arc::new(Bank(vec![Business::Transfer, Business::TotalByItself]));
     bank.set_up(&cluster).await;
     let (mut session, url) = (cluster.connect().await, cluster.url().to_owned());

@@ -5,9 +5,10 @@ ALTER ROLE readers IN DATABASE postgres SET search_path = shop, "$user";
 ALTER DATABASE postgres SET lock_timeout = '50s';
 GRANT CREATE ON DATABASE postgres TO "Shop Owner";
 ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO readers;
+ALTER ROLE ALL SET temp_buffers = '9MB';
 CREATE SCHEMA shop AUTHORIZATION "Shop Owner";
 SET ROLE "Shop Owner";
-CREATE EXTENSION hstore SCHEMA shop;
+CREATE EXTENSION hstore SCHEMA shop VERSION '1.7';
 CREATE TYPE shop.size AS ENUM ('small', 'large');
 CREATE DOMAIN shop.stamp AS timestamptz DEFAULT now();
 CREATE TABLE shop.colours (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text UNIQUE, tags shop.hstore,

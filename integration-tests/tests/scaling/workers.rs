@@ -1,6 +1,8 @@
 use super::{assert_fails, assert_sound, node, succeed};
+use crate::backups::without_fsync;
 use anyhow::ensure;
 use howdah_client::Admin;
+use howdah_client::scaling::Pace;
 use howdah_common::process;
 use howdah_integration_tests::load::{Load, Workload};
 use howdah_integration_tests::workloads::{Bank, Business, Set};
@@ -45,9 +47,23 @@ async fn await_exit(cluster: &Cluster, name: &str) {
     .await;
 }
 
+async fn deletes_nothing_that_it_had(cluster: &Cluster) {
+    let mut behind = cluster.connect_behind("worker-3", "template1").await.unwrap();
+    behind.execute("CREATE TABLE precious ()").await;
+    cluster.resume("worker-3");
+    let admin = Admin::connect(cluster.url()).await.unwrap();
+    eventually("the status says why it does not join", async || {
+        let obstacle = admin.status().await?.workers.remove(2).obstacle;
+        ensure!(obstacle.as_ref().is_some_and(|it| it.contains("the table public.precious")), "{obstacle:?}");
+        Ok(())
+    })
+    .await;
+    behind.execute("DROP TABLE precious").await;
+}
+
 #[tokio::test]
 async fn a_worker_joins_with_everything_in_spite_of_crashes_and_leaves_again() {
-    let mut twins = Twins::start().await;
+    let mut twins = Twins::start_with(without_fsync()).await;
     let mut both = twins.connect().await;
     both.howdah.execute("CREATE EXTENSION citus").await;
     both.execute(include_str!("schema.sql")).await;
@@ -61,7 +77,9 @@ async fn a_worker_joins_with_everything_in_spite_of_crashes_and_leaves_again() {
     // The worker dies with half a copy, and then the coordinator with a whole one.
     let cluster = &mut twins.cluster;
     cluster.arm("coordinator-1", "coordinator-after-copy").await;
-    cluster.add_worker(3, &[("FAILPOINTS", "worker-after-database-copy=1*return")]).await;
+    cluster.add_worker(3, &[("FAILPOINTS", "worker-before-copy=1*return;worker-after-database-copy=1*return")]).await;
+    cluster.await_pause("worker-3").await;
+    deletes_nothing_that_it_had(cluster).await;
     cluster.await_pause("worker-3").await;
     let mut session = cluster.connect().await;
     session
@@ -80,6 +98,9 @@ async fn a_worker_joins_with_everything_in_spite_of_crashes_and_leaves_again() {
     // These transactions are open when it is ready: one has an old snapshot, and one keeps it waiting.
     let (mut reader, mut writer, mut both) = (twins.connect().await, twins.connect().await, twins.connect().await);
     reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT count(*) FROM orders").await;
+    let mut exporter = twins.cluster.connect().await;
+    exporter.execute("BEGIN").await;
+    let snapshot = exporter.value("SELECT pg_export_snapshot()").await;
     writer.execute("BEGIN; DELETE FROM notes WHERE line = 'note 3'; UPDATE shop.colours SET name = name || '!' WHERE id % 500 = 0").await;
     let cluster = &twins.cluster;
     cluster.resume("worker-3");
@@ -97,13 +118,24 @@ async fn a_worker_joins_with_everything_in_spite_of_crashes_and_leaves_again() {
     reader
         .execute(&format!("SELECT count(*) FROM notes; {joined}; INSERT INTO notes VALUES ('old snapshot', 1)"))
         .await;
+    let import = format!("BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '{snapshot}'");
+    writer.howdah.execute(&format!("{import}; {joined}")).await;
+    assert_eq!(writer.howdah.value("SELECT count(*) FROM notes").await, "2000");
+    writer.howdah.execute("COMMIT").await;
+    exporter.execute("COMMIT").await;
+    let admin = Admin::connect(cluster.url()).await.unwrap();
+    assert_eq!(admin.status().await.unwrap().workers[2].standing, "settling");
+    reader.execute(&format!("{SPREAD}; SELECT sum(k) FROM spread; DROP TABLE spread")).await;
     reader.execute("ALTER TABLE local ADD later int; COMMIT").await;
+    admin.add_worker("worker-3").await.unwrap();
 
     let (first, joiner) = (dump_behind(cluster, "worker-2").await, dump_behind(cluster, "worker-3").await);
     assert_eq!(first.iter().zip(&joiner).find(|(one, other)| one != other), None);
     assert!(first.len() == joiner.len() && first.len() > 200);
     let mut behind = cluster.await_postgres("worker-3").await;
     assert_eq!(behind.value("SHOW search_path").await, "\"$user\", public, \"a, b\"");
+    assert_eq!(behind.value("SHOW temp_buffers").await, "9MB");
+    assert_eq!(behind.value("SELECT extversion FROM pg_extension WHERE extname = 'hstore'").await, "1.7");
     assert_eq!(behind.error("SELECT * FROM local").await.code, "P0004");
     both.execute(SPREAD).await;
     assert_eq!(both.howdah.execute(SHARDS_BY_GROUP).await.lines(), ["1 2", "2 2", "3 2"]);
@@ -149,6 +181,15 @@ async fn a_worker_joins_with_everything_in_spite_of_crashes_and_leaves_again() {
     await_exit(cluster, "worker-3").await;
     assert_eq!(session.execute(STANDINGS).await.lines(), ["1 t t", "2 t t"]);
     assert_sound(cluster.url()).await;
+
+    // A database that is closed stops a drain. One that only the catalog still knows, as after a crash, does not.
+    session.execute("ALTER DATABASE \"other = db\" ALLOW_CONNECTIONS false").await;
+    assert_fails(cluster.url(), &["nodes", "drain", "worker-1"], "\"other = db\", which allows no connections").await;
+    cluster.await_postgres("worker-1").await.execute("DROP DATABASE \"other = db\" WITH (FORCE)").await;
+    let shards_at_home = async || admin.status().await.unwrap().workers[0].shard_count;
+    let before = shards_at_home().await;
+    admin.start_drain("worker-1", Pace { bytes_per_second: Some(1), parallelism: Some(1) }).await.unwrap().unwrap();
+    assert!(shards_at_home().await < before);
 }
 
 /// Runs each statement in turn, with its `#` replaced by a rising number. Returns how many it ran.
@@ -168,7 +209,7 @@ async fn repeat(url: String, statements: &[&str], pause: Duration, stopping: Arc
 
 #[tokio::test]
 async fn workers_come_and_go_under_ddl_and_writes_with_no_error() {
-    let mut cluster = Cluster::start().await;
+    let mut cluster = Cluster::start_with(without_fsync()).await;
     let (bank, set) =
         (Arc::new(Bank(vec![Business::Transfer, Business::TotalInRepeatableRead])), Arc::new(Set::default()));
     let (mut load, stopping) = (Load::new(1), Arc::new(AtomicBool::new(false)));
@@ -219,6 +260,10 @@ async fn workers_come_and_go_under_ddl_and_writes_with_no_error() {
     cluster.up().await;
     assert_eq!(cluster.connect().await.execute(STANDINGS).await.lines(), ["1 t t", "2 t t", "4 t t"]);
     cluster.kill("worker-4").await;
+    let (worker, other_data) = (cluster.process("worker-4"), cluster.directory().join("worker-3"));
+    let misplace = |word| if word == worker.option("--dir") { other_data.to_str().unwrap() } else { word };
+    let command = Vec::from_iter(worker.command[1..].iter().map(String::as_str).map(misplace));
+    assert_fails(cluster.url(), &command, "lacks the data of group 4").await;
     Admin::connect(cluster.url()).await.unwrap().remove_worker("worker-4").await.unwrap();
     cluster.connect().await.execute("DELETE FROM tally; DROP TABLE wide").await;
 }

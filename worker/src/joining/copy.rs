@@ -2,21 +2,25 @@
 
 use super::source;
 use super::tools::Tools;
+use super::wiping::{self, drop_database, other_than};
 use crate::Worker;
 use crate::postgres::admin::FIRST_DATABASE;
 use anyhow::Context;
 use futures::{SinkExt, TryStreamExt};
 use howdah_common::{failpoint, quote};
 use howdah_proto::joining::joining_client::JoiningClient;
-use howdah_proto::joining::{self as proto, Chunk, DatabaseName, KnownRows, Nothing};
-use std::collections::BTreeMap;
+use howdah_proto::joining::{self as proto, Chunk, DatabaseName, KnownRows, Nothing, Server};
+use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
 use tonic::Streaming;
 use tonic::transport::Channel;
 
-/// A worker needs one of them to start, so they are replaced one at a time, each from the other.
-const LASTING: [&str; 2] = [FIRST_DATABASE, "template1"];
-const USERS_ROLES: &str = "SELECT rolname::text FROM pg_roles WHERE oid >= 16384";
+const SET_FOR_ALL_ROLES: &str = "INSERT INTO pg_db_role_setting SELECT 0, 0, $1::text[] WHERE cardinality($1) > 0";
+/// A dump asks for an extension's default version. This has a statement for each that is in another, as the dump lists it.
+const OTHER_VERSIONS: &str = "
+    SELECT object, format('CREATE EXTENSION %I SCHEMA %s VERSION %L', name, schema, version)
+    FROM jsonb_to_recordset($1::text::jsonb -> 'versions') AS home (object text, name name, schema text, version text)
+    JOIN pg_available_extensions USING (name) WHERE version <> default_version";
 
 /// The reference tables of each database.
 pub type References = BTreeMap<String, Vec<String>>;
@@ -29,10 +33,13 @@ struct Records {
     references: Vec<String>,
 }
 
-pub async fn schema(worker: &Worker, tools: &Tools, address: &str) -> anyhow::Result<References> {
-    let mut home = connect(worker, address).await?;
-    let databases = home.describe_server(Nothing {}).await.map_err(said)?.into_inner().databases;
-    wipe(worker).await.context("cannot remove an earlier copy")?;
+pub async fn schema(worker: &Worker, tools: &Tools, order: &proto::Copy) -> anyhow::Result<References> {
+    failpoint::reach("worker-before-copy");
+    wiping::claim(worker, &order.cluster).await?;
+    let mut home = connect(worker, &order.home).await?;
+    let Server { databases, settings_of_all_roles, .. } =
+        home.describe_server(Nothing {}).await.map_err(said)?.into_inner();
+    wiping::wipe(worker).await.context("cannot remove an earlier copy")?;
     let roles = whole(home.dump_roles(Nothing {}).await.map_err(said)?.into_inner()).await?;
     let roles = without_preamble(&String::from_utf8(roles)?);
     worker.admin.connect_anywhere().await?.once().batch_execute(&roles).await.context("cannot copy the roles")?;
@@ -45,6 +52,7 @@ pub async fn schema(worker: &Worker, tools: &Tools, address: &str) -> anyhow::Re
     if !references.contains_key(FIRST_DATABASE) {
         drop_database(worker, FIRST_DATABASE).await?;
     }
+    worker.admin.connect_anywhere().await?.execute(SET_FOR_ALL_ROLES, &[&settings_of_all_roles]).await?;
     references.retain(|_, tables| !tables.is_empty());
     Ok(references)
 }
@@ -89,46 +97,6 @@ fn without_preamble(script: &str) -> String {
     unwanted.iter().fold(script.into(), |script, line| script.replacen(&format!("\n{line}\n"), "\n", 1))
 }
 
-async fn wipe(worker: &Worker) -> anyhow::Result<()> {
-    let present = source::describe_server(worker).await?.databases;
-    for name in present.iter().filter(|name| !LASTING.contains(&name.as_str())) {
-        drop_database(worker, name).await?;
-    }
-    let roles = worker.admin.connect_anywhere().await?.query(USERS_ROLES, &[]).await?;
-    // Objects in them would keep the roles from being dropped.
-    let is_soiled = |name: &&str| !roles.is_empty() || !present.iter().any(|it| it == name);
-    let mut soiled: Vec<_> = LASTING.into_iter().filter(is_soiled).collect();
-    soiled.sort_by_key(|name| present.iter().any(|it| it == name));
-    for name in soiled {
-        drop_database(worker, name).await?;
-        let client = worker.admin.connect(other_than(name)).await?.once();
-        client.batch_execute(&format!("CREATE DATABASE {name} TEMPLATE template0")).await?;
-    }
-    let client = worker.admin.connect_anywhere().await?.once();
-    if !roles.is_empty() {
-        let names = Vec::from_iter(roles.iter().map(|row| quote::identifier(row.get(0)))).join(", ");
-        let release = "SET LOCAL session_replication_role = replica";
-        client.batch_execute(&format!("{release}; DROP OWNED BY {names}; DROP ROLE {names}")).await?;
-    }
-    Ok(client.batch_execute("ALTER ROLE postgres RESET ALL; ALTER ROLE ALL RESET ALL").await?)
-}
-
-fn other_than(database: &str) -> &'static str {
-    LASTING[usize::from(database == LASTING[0])]
-}
-
-async fn drop_database(worker: &Worker, name: &str) -> anyhow::Result<()> {
-    worker.pool.disconnect(name);
-    worker.monitor.disconnect(name);
-    let client = worker.admin.connect(other_than(name)).await?.once();
-    if client.query_opt("SELECT FROM pg_database WHERE datname = $1", &[&name]).await?.is_some() {
-        // Unlike ALTER DATABASE, this also works for one whose drop was cut short.
-        client.execute("UPDATE pg_database SET datistemplate = false WHERE datname = $1", &[&name]).await?;
-        client.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", quote::identifier(name))).await?;
-    }
-    Ok(())
-}
-
 /// Returns its reference tables.
 async fn database(worker: &Worker, tools: &Tools, home: &mut Home, name: &str) -> anyhow::Result<Vec<String>> {
     let named = || DatabaseName { name: name.into() };
@@ -144,9 +112,17 @@ async fn database(worker: &Worker, tools: &Tools, home: &mut Home, name: &str) -
     worker.admin.prepare_database(name, 0).await?;
     let mut client = worker.admin.connect(name).await?.once();
     client.batch_execute(&switch_event_triggers("DISABLE")).await?;
+    let versions = client.query(OTHER_VERSIONS, &[&json]).await?;
+    let versions: HashMap<&str, &str> = versions.iter().map(|row| (row.get(0), row.get(1))).collect();
     let adoption = client.transaction().await?;
     adoption.batch_execute("SET LOCAL idle_in_transaction_session_timeout = 0; SELECT pg_current_xact_id()").await?;
-    tools.fill_database(&archive, name, &records.hidden).await?;
+    let entries = archive.objects(&records.hidden);
+    for part in Vec::from_iter(entries.chunk_by(|_, next| !versions.contains_key(next.object))) {
+        if let Some(create) = versions.get(part[0].object) {
+            worker.admin.connect(name).await?.once().batch_execute(create).await.with_context(|| create.to_string())?;
+        }
+        tools.fill_database(&archive, name, part).await?;
+    }
     adoption.batch_execute(&switch_event_triggers("ENABLE ALWAYS")).await?;
     adoption.execute("SELECT howdah.adopt_schema($1::text::jsonb)", &[&json]).await?;
     adoption.commit().await?;

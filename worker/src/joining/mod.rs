@@ -3,6 +3,7 @@
 mod copy;
 mod source;
 mod tools;
+mod wiping;
 
 use crate::postgres::supervisor::Supervisor;
 use crate::service::unavailable;
@@ -51,7 +52,7 @@ impl Joining for Service {
             return Err(Status::failed_precondition("the order to copy the schema is out of date"));
         }
         *latest = Latest { attempt: order.attempt, copied: None };
-        latest.copied = Some(copy::schema(&self.worker, &self.tools, &order.home).await.map_err(unavailable)?);
+        latest.copied = Some(copy::schema(&self.worker, &self.tools, &order).await.map_err(unavailable)?);
         Ok(Response::new(Done {}))
     }
 

@@ -19,6 +19,8 @@ use tonic::Status;
 pub type Chunks = BoxStream<'static, Result<Chunk, Status>>;
 
 const DATABASES: &str = "SELECT datname::text FROM pg_database WHERE datname <> 'template0' AND datconnlimit <> -2";
+const SET_FOR_ALL_ROLES: &str =
+    "SELECT unnest(setconfig) FROM pg_db_role_setting WHERE setdatabase = 0 AND setrole = 0";
 /// Settings of replication and archiving belong to one group. Those that list names must be given item by item.
 const SETTINGS: &str = r#"
     SELECT name, format('ALTER SYSTEM SET %I = %s', name, coalesce(
@@ -32,7 +34,8 @@ const SETTINGS: &str = r#"
 pub async fn describe_server(worker: &Worker) -> anyhow::Result<Server> {
     let client = worker.admin.connect_anywhere().await?;
     let databases = client.query(DATABASES, &[]).await?.iter().map(|row| row.get(0)).collect();
-    Ok(Server { databases, settings: settings(&client).await? })
+    let settings_of_all_roles = client.query(SET_FOR_ALL_ROLES, &[]).await?.iter().map(|row| row.get(0)).collect();
+    Ok(Server { databases, settings_of_all_roles, settings: settings(&client).await? })
 }
 
 pub async fn settings(client: &Client) -> anyhow::Result<HashMap<String, String>> {

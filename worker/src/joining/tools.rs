@@ -4,9 +4,9 @@ use crate::postgres::admin::OPTIONS;
 use crate::postgres::supervisor::{Programs, Supervisor};
 use anyhow::{Context, ensure};
 use howdah_common::catalog::ShardSchema;
+use std::collections::HashSet;
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::Stdio;
 use tempfile::NamedTempFile;
 use tokio::process::Command;
 
@@ -23,6 +23,18 @@ pub struct Tools {
 pub struct Archive {
     file: NamedTempFile,
     contents: String,
+}
+
+impl Archive {
+    /// What is in the database, in order, but for `hidden`.
+    pub fn objects(&self, hidden: &[String]) -> Vec<Entry<'_>> {
+        let hidden: HashSet<_> = hidden.iter().map(String::as_str).collect();
+        self.entries().filter(|entry| !entry.describes_database() && !hidden.contains(entry.object)).collect()
+    }
+
+    fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
+        self.contents.lines().filter_map(Entry::parse)
+    }
 }
 
 impl Tools {
@@ -50,14 +62,12 @@ impl Tools {
 
     /// Makes the archive's database, empty, with its settings and privileges.
     pub async fn create_database(&self, archive: &Archive, from: &str) -> anyhow::Result<()> {
-        self.restore(archive, from, "--create", |entry| entry.describes_database()).await
+        let entries: Vec<_> = archive.entries().filter(Entry::describes_database).collect();
+        self.restore(archive, from, "--create", &entries).await
     }
 
-    /// `hidden` lists objects to leave out, each as the ids of its catalog and of itself.
-    pub async fn fill_database(&self, archive: &Archive, database: &str, hidden: &[String]) -> anyhow::Result<()> {
-        let hidden: std::collections::HashSet<_> = hidden.iter().map(String::as_str).collect();
-        let is_wanted = |entry: &Entry| !entry.describes_database() && !hidden.contains(entry.object);
-        self.restore(archive, database, "--no-tablespaces", is_wanted).await
+    pub async fn fill_database(&self, archive: &Archive, database: &str, entries: &[Entry<'_>]) -> anyhow::Result<()> {
+        self.restore(archive, database, "--no-tablespaces", entries).await
     }
 
     async fn restore(
@@ -65,10 +75,9 @@ impl Tools {
         archive: &Archive,
         database: &str,
         option: &str,
-        is_wanted: impl Fn(&Entry) -> bool,
+        entries: &[Entry<'_>],
     ) -> anyhow::Result<()> {
-        let lines = archive.contents.lines().filter(|line| Entry::parse(line).is_some_and(|entry| is_wanted(&entry)));
-        let list = file_with(Vec::from_iter(lines).join("\n").as_bytes())?;
+        let list = file_with(Vec::from_iter(entries.iter().map(|entry| entry.line)).join("\n").as_bytes())?;
         let (list, file) = (list.path().to_string_lossy(), archive.file.path().to_string_lossy());
         // An empty name stands for PGDATABASE. A given one could be taken for a connection string.
         let arguments = ["--dbname", "", "--exit-on-error", option, "--use-list", &list, &file];
@@ -77,11 +86,8 @@ impl Tools {
 
     async fn run(&self, program: &str, database: Option<&str>, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {
         let path = self.programs.path(program);
-        let mut command = Command::new(&path);
-        command.args(arguments).stdin(Stdio::null()).kill_on_drop(true);
-        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
-            command.env_remove(name);
-        }
+        let mut command = Command::from(Programs::command(&path));
+        command.args(arguments).kill_on_drop(true);
         command.env("PGHOST", &self.socket_directory).env("PGPORT", self.port.to_string()).env("PGUSER", "postgres");
         command.env("PGOPTIONS", OPTIONS).envs(database.map(|database| ("PGDATABASE", database)));
         let output = command.output().await.with_context(|| format!("cannot run {}", path.display()))?;
@@ -97,8 +103,10 @@ fn file_with(contents: &[u8]) -> anyhow::Result<NamedTempFile> {
 }
 
 /// A line of a table of contents, such as `3836; 2620 17246 TRIGGER public orders audit postgres`.
-struct Entry<'a> {
-    object: &'a str,
+pub struct Entry<'a> {
+    line: &'a str,
+    /// The ids of its catalog and of itself.
+    pub object: &'a str,
     description: &'a str,
 }
 
@@ -106,7 +114,7 @@ impl Entry<'_> {
     fn parse(line: &str) -> Option<Entry<'_>> {
         let (number, rest) = line.split_once("; ")?;
         let (second_space, _) = rest.match_indices(' ').nth(1).filter(|_| number.parse::<u32>().is_ok())?;
-        Some(Entry { object: &rest[..second_space], description: &rest[second_space + 1..] })
+        Some(Entry { line, object: &rest[..second_space], description: &rest[second_space + 1..] })
     }
 
     fn describes_database(&self) -> bool {

@@ -29,11 +29,7 @@ pub struct Exclusion {
 impl Exclusion {
     /// It excludes nothing yet.
     pub async fn new(coordinator: &Arc<Coordinator>) -> SqlResult<Exclusion> {
-        let databases = coordinator.database_names().await?.into_iter();
-        // A session in a template would keep databases from being made.
-        let (id, name) =
-            databases.min_by_key(|(_, name)| (name != "postgres", name == "template1")).unwrap_or_default();
-        let executor = Executor::own(coordinator.clone(), id, &name);
+        let executor = super::home_session(coordinator).await?;
         Ok(Exclusion { executor, patience: FIRST_PATIENCE, holds_ddl: false })
     }
 

@@ -4,7 +4,7 @@
 //! second copy. Writes to reference tables wait just while the last changes are fetched.
 
 use super::exclusion::{Excluded, Exclusion, settled};
-use super::{address, patient_client, said};
+use super::{address, patient_client, said, settling};
 use crate::Coordinator;
 use howdah_catalog::RosterCommand;
 use howdah_common::catalog::Catalog;
@@ -13,6 +13,7 @@ use howdah_common::failpoint;
 use howdah_common::ids::{GroupId, SchemaVersion};
 use howdah_common::roster::{RosterChange, Standing};
 use howdah_proto::joining::Copy;
+use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -32,7 +33,7 @@ struct Candidate {
 pub async fn run(coordinator: &Arc<Coordinator>) {
     let mut candidates = BTreeMap::new();
     loop {
-        let groups = coordinator.groups_to_drive(|standing| matches!(standing, Standing::Joining(_))).await;
+        let groups = coordinator.groups_to_drive(|now| now.groups_that(|it| matches!(it, Standing::Joining(_)))).await;
         // A table that is being distributed has been altered at home for that time, which a dump would copy.
         if coordinator.catalog.current().jobs.pending().any(|transfer| transfer.order.goal.source().is_none()) {
             continue;
@@ -68,7 +69,11 @@ impl Candidate {
         let now = settled(coordinator).await.ok().map(|catalog| catalog.plan_version);
         self.was_overtaken = version.zip(now).is_some_and(|(then, now)| then != now);
         match outcome {
-            Ok(true) => tracing::info!(%group, "a worker group has joined"),
+            Ok(true) => {
+                tracing::info!(%group, "a worker group has joined");
+                // That is a schema change too, which would spoil the next group's copy.
+                settling::await_unless_held_up(coordinator, group).await.ok();
+            }
             Err(error) if !self.was_overtaken => {
                 fail(coordinator, group, error.to_string()).await;
                 (self.due, self.delay) = (Instant::now() + self.delay, LONGEST_DELAY.min(self.delay * 2));
@@ -99,7 +104,8 @@ async fn attempt(
     coordinator.catalog.change_roster(RosterCommand::BeginCopy { group, attempt }).await?;
 
     let (mut worker, home) = (patient_client(coordinator, group)?, address(&catalog, GroupId::HOME)?.into());
-    let order = Copy { home, attempt, schema_version: catalog.schema_version.0, is_last: false };
+    let cluster = hex::encode(Sha256::digest(&catalog.cluster_key.0));
+    let order = Copy { home, cluster, attempt, schema_version: catalog.schema_version.0, is_last: false };
     tokio::select! {
         copied = worker.copy_schema(order.clone()) => drop(copied.map_err(said)?),
         _ = coordinator.catalog_when(|now| !is_current(now)) => return Ok(false),

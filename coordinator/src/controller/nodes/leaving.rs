@@ -10,7 +10,7 @@ use howdah_proto::joining::joining_client::JoiningClient;
 
 pub async fn run(coordinator: &Coordinator) {
     loop {
-        for group in coordinator.groups_to_drive(|standing| *standing == Standing::Leaving).await {
+        for group in coordinator.groups_to_drive(|now| now.groups_that(|it| *it == Standing::Leaving)).await {
             if is_dispensable(coordinator, group).await {
                 match coordinator.catalog.change_roster(RosterCommand::Forget { group }).await {
                     Ok(()) => tracing::info!(%group, "a worker group has been removed"),

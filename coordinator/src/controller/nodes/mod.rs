@@ -1,10 +1,13 @@
 //! Adds, drains and removes worker groups. Any coordinator takes the requests, and Raft's leader does the long work.
 
+mod databases;
 mod exclusion;
 mod joining;
 mod leaving;
+mod settling;
 
 use crate::Coordinator;
+use crate::executor::{Call, Executor};
 use crate::registry::Inbound;
 use exclusion::Exclusion;
 use howdah_catalog::RosterCommand;
@@ -25,7 +28,12 @@ const TICK: Duration = Duration::from_millis(100);
 const TOLERATED_FAILURES: u64 = 3;
 
 pub async fn run(coordinator: Arc<Coordinator>) {
-    tokio::join!(joining::run(&coordinator), leaving::run(&coordinator), wake_listeners(&coordinator));
+    tokio::join!(
+        joining::run(&coordinator),
+        settling::run(&coordinator),
+        leaving::run(&coordinator),
+        wake_listeners(&coordinator)
+    );
 }
 
 /// An idle session that listens has to do so in a new group too.
@@ -42,7 +50,7 @@ async fn wake_listeners(coordinator: &Coordinator) {
 
 impl Coordinator {
     /// Returns once the group serves.
-    pub async fn await_join(&self, group: GroupId) -> SqlResult<()> {
+    pub async fn await_join(self: &Arc<Self>, group: GroupId) -> SqlResult<()> {
         let failures = |catalog: &Catalog| match catalog.standing(group) {
             Some(Standing::Joining(join)) => Some(join.failures),
             _ => None,
@@ -50,7 +58,7 @@ impl Coordinator {
         let limit = failures(&*self.catalog.refresh().await?).unwrap_or(0) + TOLERATED_FAILURES;
         let catalog = self.catalog_when(|now| failures(now).is_none_or(|failures| failures >= limit)).await;
         let cause = match catalog.standing(group) {
-            Some(Standing::Active | Standing::Draining) => return Ok(()),
+            Some(Standing::Active | Standing::Draining) => return settling::await_unless_held_up(self, group).await,
             Some(Standing::Joining(join)) => join.obstacle.clone().unwrap_or_default(),
             Some(Standing::Leaving | Standing::Removed) | None => "it has been removed".into(),
         };
@@ -73,6 +81,7 @@ impl Coordinator {
             Some(Standing::Joining(_)) => self.catalog.change_roster(RosterCommand::Forget { group }).await?,
             Some(Standing::Leaving) => {}
             _ => {
+                self.check_databases_in(group).await?;
                 let is_up = self.is_up(group).await;
                 let mut exclusion = Exclusion::for_change(self, RosterChange::Release { group }).await?;
                 // It learns the new version, and so refuses a coordinator that would still read its reference tables.
@@ -96,16 +105,32 @@ impl Coordinator {
         found.unwrap_or_else(|_| self.catalog.current())
     }
 
-    /// Returns the groups that are in some state, once there are any and this coordinator leads.
-    async fn groups_to_drive(&self, is_wanted: fn(&Standing) -> bool) -> Vec<GroupId> {
+    /// Returns the groups that `choose` finds, once there are any and this coordinator leads.
+    async fn groups_to_drive(&self, choose: fn(&Catalog) -> Vec<GroupId>) -> Vec<GroupId> {
         loop {
             tokio::time::sleep(TICK).await;
-            let catalog = self.catalog_when(|now| now.roster.standings.values().any(is_wanted)).await;
+            let catalog = self.catalog_when(|now| !choose(now).is_empty()).await;
             if self.catalog.status().leader == Some(self.id) {
-                return catalog.roster.standings.iter().filter(|(_, it)| is_wanted(it)).map(|(id, _)| *id).collect();
+                return choose(&catalog);
             }
         }
     }
+}
+
+/// For what all databases share.
+async fn home_session(coordinator: &Arc<Coordinator>) -> SqlResult<Executor> {
+    let databases = coordinator.database_names().await?.into_iter();
+    // A session in a template would keep databases from being made.
+    let (id, name) = databases.min_by_key(|(_, name)| (name != "postgres", name == "template1")).unwrap_or_default();
+    Ok(Executor::own(coordinator.clone(), id, &name))
+}
+
+/// A session that lasted would keep its database from being dropped.
+async fn ask_home(coordinator: &Arc<Coordinator>, call: Call) -> SqlResult<String> {
+    let mut executor = home_session(coordinator).await?;
+    executor.begin_statement();
+    executor.begin_regardless();
+    Ok(executor.call(GroupId::HOME, call).await?.value().into())
 }
 
 fn address(catalog: &Catalog, group: GroupId) -> SqlResult<&str> {

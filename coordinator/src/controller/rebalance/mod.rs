@@ -89,7 +89,8 @@ impl Coordinator {
                 let group = if let Some(Order { goal: Goal::Move { to, .. }, .. }) = order { *to } else { shard.group };
                 let is_wanted = wish.source.is_none_or(|source| source == group) && !wish.excluded.contains(&shard.id);
                 let size = if wish.strategy == Strategy::ShardCount { 1 } else { weight.bytes.max(LEAST_SIZE) };
-                units.push(Unit { group, family, size, load: weight.rows, is_movable: is_wanted && order.is_none() });
+                let is_movable = is_wanted && order.is_none() && database_names.contains_key(&database);
+                units.push(Unit { group, family, size, load: weight.rows, is_movable });
                 stays.push(Move { database, colocation, shard: shard.id, from: group, to: group, bytes: weight.bytes });
             }
         }
@@ -124,6 +125,7 @@ impl Coordinator {
         self.set_draining(group, true).await?;
         let wish = Wish { strategy, only_drains: true, source: Some(group), ..Wish::default() };
         loop {
+            self.check_databases_in(group).await?;
             let before = self.catalog.current();
             if let Some(job) = self.start_moves(DRAIN, &self.plan_rebalance(&wish).await?.moves, pace).await? {
                 return Ok(Some(job));

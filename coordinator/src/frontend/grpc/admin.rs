@@ -56,7 +56,7 @@ impl Admin for Service {
             is_reachable: worker.postgres_version.is_some(),
             postgres_version: worker.postgres_version,
             replication: replications.remove(&worker.group),
-            standing: catalog.standing(worker.group).map(Standing::name).unwrap_or_default().into(),
+            standing: catalog.standing_name(worker.group).unwrap_or_default().into(),
             obstacle: catalog.standing(worker.group).and_then(Standing::obstacle).map(Into::into),
             shard_count: shard_counts.get(&worker.group).copied().unwrap_or(0),
         });

@@ -1,5 +1,6 @@
 //! The account that PostgreSQL runs as. It refuses to run as root.
 
+use super::Programs;
 use anyhow::Context;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::unistd::{Uid, User};
@@ -8,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 pub enum Account {
     Ours,
@@ -71,12 +72,8 @@ impl Account {
     }
 
     fn command(&self, program: &Path) -> Command {
-        let mut command = Command::new(program);
-        command.current_dir("/").stdin(Stdio::null());
-        // PGPORT, PGDATESTYLE and the like are meant for the user's own clients and servers.
-        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
-            command.env_remove(name);
-        }
+        let mut command = Programs::command(program);
+        command.current_dir("/");
         if let Account::Other { uid, gid } = *self {
             command.uid(uid).gid(gid);
         }

@@ -4,7 +4,7 @@ use anyhow::bail;
 use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 const SUPPORTED: RangeInclusive<u32> = 15..=18;
 
@@ -49,6 +49,16 @@ impl Programs {
 
     pub fn path(&self, program: &str) -> PathBuf {
         self.directory.join(program)
+    }
+
+    /// PGPORT, PGDATESTYLE and the like are meant for the user's own clients and servers, so it gets none of them.
+    pub fn command(program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.stdin(Stdio::null());
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+            command.env_remove(name);
+        }
+        command
     }
 
     /// The major version.

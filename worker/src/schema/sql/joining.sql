@@ -52,6 +52,9 @@ BEGIN
                         FROM howdah.tables t),
         'schemas', (SELECT jsonb_object_agg(namespace::regnamespace, colocation) FROM howdah.schemas),
         'extensions', (SELECT jsonb_object_agg(extname, extowner::regrole) FROM pg_extension),
+        'versions', ARRAY(SELECT jsonb_build_object('object', tableoid || ' ' || oid, 'name', extname,
+                                                    'schema', extnamespace::regnamespace, 'version', extversion)
+                          FROM pg_extension),
         'disabled', ARRAY(SELECT jsonb_build_object('name', tgrelid::regclass::text, 'key', conname, 'function', tgfoid)
                           FROM pg_trigger JOIN pg_constraint c ON c.oid = tgconstraint
                           WHERE tgisinternal AND tgenabled = 'D' AND howdah.is_distributed(tgrelid)),
