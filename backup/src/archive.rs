@@ -1,11 +1,12 @@
 //! Whose archive a store holds, and the seal on each of its objects.
 
+use crate::point;
 use crate::store::{Store, blocking};
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use howdah_common::backups::{Location, StoreAccess};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use tokio::task::spawn_blocking;
@@ -13,6 +14,8 @@ use tokio::task::spawn_blocking;
 /// The version of the layout and of every object in it.
 const FORMAT: u64 = 1;
 const LABEL: &str = "archive.json";
+/// No cluster has this id.
+const NOBODY: u64 = 0;
 const DIGEST_BYTES: usize = 32;
 
 /// Something is missing from the archive or altered in it, as against the store being out of reach.
@@ -34,12 +37,6 @@ impl Damage {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-struct Label {
-    format: u64,
-    owner: u64,
-}
-
 #[derive(Clone)]
 pub struct Archive {
     store: Store,
@@ -50,11 +47,13 @@ impl Archive {
     /// For reading, whichever cluster wrote it.
     pub async fn open(access: &StoreAccess) -> anyhow::Result<Archive> {
         let store = Store::open(access).await?;
-        let owner = read_owner(&store).await?;
-        Ok(Archive {
-            owner: owner.with_context(|| format!("{} holds no backup: it has no {LABEL}", access.location))?,
-            store,
-        })
+        match read_owner(&store).await? {
+            Some(owner) => Ok(Archive { store, owner }),
+            None if store.list(point::FOLDER, 1).await?.is_empty() => {
+                bail!("{} holds no backup: it has no {LABEL}", access.location)
+            }
+            None => bail!(Damage(format!("{LABEL} is missing; to read the rest, write {} to it", label(NOBODY)))),
+        }
     }
 
     pub async fn open_own(access: &StoreAccess, owner: u64) -> anyhow::Result<Archive> {
@@ -73,13 +72,18 @@ impl Archive {
         let store = Store::open(access).await?;
         match read_owner(&store).await? {
             Some(known) => ensure!(known == owner, foreign(location)),
-            None => ensure!(store.list("", 1).await?.is_empty(), "{location} is not empty, and holds no backup"),
+            None => ensure!(store.is_empty().await?, "{location} is not empty, and holds no backup"),
         }
         if let Location::Folder(path) = location.clone() {
             let closed = blocking(move || close_to_others(&path)).await?;
             closed.with_context(|| format!("cannot close {location} to other users"))?;
         }
-        store.put(LABEL, serde_json::to_vec(&Label { format: FORMAT, owner })?.into()).await
+        Archive { store, owner }.write_label().await
+    }
+
+    /// It is written again with each backup, because a bucket may have a rule that deletes old objects.
+    pub async fn write_label(&self) -> anyhow::Result<()> {
+        self.store.put(LABEL, label(self.owner).into()).await
     }
 
     /// Comes before writing. A folder that has been unmounted would otherwise be made anew, on the local disk.
@@ -91,13 +95,15 @@ impl Archive {
             (None, Location::Folder(_)) => {
                 bail!("{location} has no {LABEL}: every machine must mount the same folder there")
             }
-            (None, Location::Bucket { .. }) => bail!("{location} has lost its {LABEL}"),
+            (None, Location::Bucket { .. }) => {
+                bail!("{location} has lost its {LABEL}, which held {}", label(self.owner))
+            }
         }
     }
 
     /// Stores a SHA-256 and then the bytes, compressed.
     pub async fn write(&self, path: &str, bytes: Vec<u8>) -> anyhow::Result<()> {
-        let digest = self.digest(path);
+        let digest = digest(path);
         let seal = move || {
             let packed = lz4_flex::block::compress_prepend_size(&bytes);
             Bytes::from([&digest.chain_update(&packed).finalize()[..], &packed].concat())
@@ -107,7 +113,7 @@ impl Archive {
 
     /// May fail with [`Damage`].
     pub async fn read(&self, path: &str) -> anyhow::Result<Vec<u8>> {
-        let (sealed, digest) = (self.store.get(path).await?.ok_or_else(|| Damage::missing(path))?, self.digest(path));
+        let (sealed, digest) = (self.store.get(path).await?.ok_or_else(|| Damage::missing(path))?, digest(path));
         let unseal = move || {
             let (stated, packed) = sealed.split_at_checked(DIGEST_BYTES)?;
             let is_intact = digest.chain_update(packed).finalize()[..] == *stated;
@@ -131,11 +137,15 @@ impl Archive {
     pub async fn delete(&self, paths: Vec<String>) -> anyhow::Result<()> {
         self.store.delete(paths).await
     }
+}
 
-    /// It covers the path and the owner, so an object that is put in another's place does not pass.
-    fn digest(&self, path: &str) -> Sha256 {
-        Sha256::new().chain_update(self.owner.to_be_bytes()).chain_update(path).chain_update([0])
-    }
+/// It covers the path, so an object that is put in another's place does not pass.
+fn digest(path: &str) -> Sha256 {
+    Sha256::new().chain_update(path).chain_update([0])
+}
+
+fn label(owner: u64) -> String {
+    serde_json::json!({ "format": FORMAT, "owner": owner }).to_string()
 }
 
 async fn read_owner(store: &Store) -> anyhow::Result<Option<u64>> {

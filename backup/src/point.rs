@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
 
-const FOLDER: &str = "points";
+pub(crate) const FOLDER: &str = "points";
 
 #[derive(Serialize, Deserialize)]
 pub struct Point {
@@ -28,6 +28,8 @@ pub struct Mark {
     /// The end of the marker's record.
     pub end: Lsn,
     pub history: History,
+    /// The file of `ALTER SYSTEM`, whose changes are not in the WAL.
+    pub settings: String,
     pub postgres_version: u32,
     /// Recovery fails with fewer than were in use.
     pub max_prepared_transactions: u32,

@@ -4,6 +4,7 @@ use anyhow::{Context, anyhow, bail};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use howdah_common::backups::{Credentials, Location, StoreAccess};
+use howdah_common::files;
 use object_store::aws::AmazonS3Builder;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
@@ -62,6 +63,11 @@ impl Store {
         let list =
             async move { objects.list(Some(&folder)).take(limit).map_ok(|it| it.location.into()).try_collect().await };
         self.run("list", list).await
+    }
+
+    pub async fn is_empty(&self) -> anyhow::Result<bool> {
+        let Location::Folder(path) = self.location().clone() else { return Ok(self.list("", 1).await?.is_empty()) };
+        Ok(blocking(move || files::names_in(&path)).await??.is_empty())
     }
 
     pub async fn delete(&self, paths: Vec<String>) -> anyhow::Result<()> {

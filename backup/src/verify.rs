@@ -60,10 +60,14 @@ pub async fn survey(archive: &Archive, point: &Point) -> anyhow::Result<BTreeMap
     let mut inventories = BTreeMap::new();
     for (&group, mark) in &point.groups {
         let inventory = Inventory::load(archive, group).await?;
-        needs(&inventory, mark).into_iter().try_for_each(|paths| paths.map(drop))?;
+        check_listing(&inventory, mark)?;
         inventories.insert(group, inventory);
     }
     Ok(inventories)
+}
+
+pub(crate) fn check_listing(inventory: &Inventory, mark: &Mark) -> Result<(), Damage> {
+    needs(inventory, mark).into_iter().try_for_each(|paths| paths.map(drop))
 }
 
 /// The paths of its base's parts, and those of its WAL.

@@ -5,6 +5,7 @@ mod check;
 mod cluster;
 mod distribution;
 mod scaling;
+mod size;
 mod standbys;
 mod status;
 mod up;

@@ -14,6 +14,9 @@ pub struct Backups {
     pub revision: u64,
     /// Absent while backups are off.
     pub policy: Option<Policy>,
+    /// The one from before they were turned off, without its keys. With a default retention in place of its own, turning
+    /// them on again could delete what it has kept.
+    pub former_policy: Option<Policy>,
     /// Backups are off, but some worker may still be keeping WAL for them.
     pub is_stopping: bool,
     /// The newest backup that was begun. A backup is named by that time.

@@ -1,6 +1,7 @@
 //! Small files that must survive a crash or stay private. Every error names the path.
 
 use anyhow::Context;
+use std::ffi::OsString;
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -31,6 +32,13 @@ pub fn rename_durably(from: &Path, to: &Path) -> anyhow::Result<()> {
         File::open(to.with_file_name("."))?.sync_all()
     };
     rename().with_context(|| format!("cannot rename {} to {}", from.display(), to.display()))
+}
+
+/// What a directory holds, besides the `lost+found` of a file system's root.
+pub fn names_in(directory: &Path) -> anyhow::Result<Vec<OsString>> {
+    let list = || fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>();
+    let names = list().with_context(|| format!("cannot list {}", directory.display()))?;
+    Ok(names.into_iter().filter(|name| name != "lost+found").collect())
 }
 
 /// Opens a log, creating it readable by its owner alone.

@@ -85,7 +85,7 @@ struct Settings {
     #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
     keep: Option<u64>,
     /// How much WAL a group keeps for a store that does not take it, such as 500MB [at first: 16GB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    #[arg(long, value_name = "SIZE", value_parser = crate::size::parse)]
     backlog_limit: Option<u64>,
     #[command(flatten)]
     bucket: BucketOptions,
@@ -198,13 +198,4 @@ fn parse_seconds(text: &str) -> anyhow::Result<u64> {
     let duration = humantime::parse_duration(text)?;
     ensure!(duration == Duration::from_secs(duration.as_secs()), "it must be whole seconds");
     Ok(duration.as_secs())
-}
-
-fn parse_bytes(text: &str) -> anyhow::Result<u64> {
-    let scaled =
-        |(unit, shift): (&str, u32)| text.strip_suffix(unit)?.trim().parse::<u64>().ok()?.checked_mul(1 << shift);
-    [("MB", 20), ("GB", 30), ("TB", 40)]
-        .into_iter()
-        .find_map(scaled)
-        .context("expected a whole number and MB, GB or TB")
 }

@@ -21,8 +21,6 @@ use std::process::ExitCode;
 
 const STAGING: &str = "restoring";
 const LOCK: &str = "restore.lock";
-/// A file system's root has it.
-const LOST_AND_FOUND: &str = "lost+found";
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("choice"))]
@@ -70,7 +68,6 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
 }
 
 async fn restore(arguments: Arguments) -> anyhow::Result<()> {
-    let stop = howdah_common::daemon::stop_signal()?;
     let Arguments { store, dir, point, before, group, coordinator, coordinators, settings, pg_bin, bucket } = arguments;
     ensure!([1, 3, 5].contains(&coordinators), "a cluster starts with 1, 3 or 5 coordinators, not {coordinators}");
     let archive = bucket.open(&store).await?;
@@ -101,6 +98,7 @@ async fn restore(arguments: Arguments) -> anyhow::Result<()> {
     for (group, _) in &plan.workers {
         Programs::find(pg_bin.as_deref(), Some(point.groups[group].postgres_version))?;
     }
+    let stop = howdah_common::daemon::stop_signal()?;
     let target = Target::claim(&dir)?;
     let staging = target.staging();
     eprintln!("Restoring to {id}");
@@ -155,10 +153,9 @@ impl Target {
         let is_ours = !path.exists();
         fs::create_dir_all(path).with_context(|| format!("cannot create {}", path.display()))?;
         let path = path.canonicalize()?;
-        for entry in fs::read_dir(&path)? {
-            let name = entry?.file_name();
+        for name in files::names_in(&path)? {
             // The lock shows that the folder is what a restore left when it was killed.
-            let is_harmless = name == LOCK || name == LOST_AND_FOUND || name == STAGING && path.join(LOCK).exists();
+            let is_harmless = name == LOCK || name == STAGING && path.join(LOCK).exists();
             ensure!(is_harmless, "{} is not empty, and a restore overwrites nothing", path.display());
         }
         let lock =

@@ -2,7 +2,7 @@
 
 use crate::CatalogNode;
 use crate::state::{Applied, Command};
-use howdah_common::backups::{Backups, Moment, Policy};
+use howdah_common::backups::{Backups, Credentials, Moment, Policy};
 use howdah_common::error::SqlResult;
 use serde::{Deserialize, Serialize};
 
@@ -56,7 +56,11 @@ pub fn apply(backups: &mut Backups, command: BackupCommand) -> Applied {
             backups.revision += 1;
         }
         BackupCommand::Stop => {
-            (backups.policy, backups.is_stopping, backups.problem) = (None, true, None);
+            if let Some(mut policy) = backups.policy.take() {
+                policy.store.credentials = Credentials::None;
+                backups.former_policy = Some(policy);
+            }
+            (backups.is_stopping, backups.problem) = (true, None);
             backups.revision += 1;
         }
         BackupCommand::Stopped { revision } if revision == backups.revision => backups.is_stopping = false,

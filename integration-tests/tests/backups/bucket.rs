@@ -1,10 +1,10 @@
-//! A backup in a real S3-compatible server on loopback, restored node by node.
+//! A backup in a real S3-compatible server on loopback, over HTTPS, restored node by node.
 
-use super::{assert_balanced, assert_fails, backup, command, files, finish, restore, succeed};
+use super::{assert_balanced, assert_fails, backup, command, files, finish, restore, succeed, text, without_fsync};
 use howdah_backup::{Archive, api};
 use howdah_client::backups::{Keys, Store};
 use howdah_common::port::ReservedPort;
-use howdah_common::process;
+use howdah_common::{process, tls};
 use howdah_integration_tests::load::Workload;
 use howdah_integration_tests::workloads::Bank;
 use howdah_integration_tests::{Cluster, ClusterOptions, eventually};
@@ -12,7 +12,14 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use tempfile::TempDir;
+use tokio::io::copy_bidirectional;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 const KEY_ID: &str = "HOWDAHTESTKEY";
 const SECRET: &str = "fixed-secret-of-the-tests";
@@ -20,24 +27,32 @@ const STORE: &str = "s3://backups/shop";
 
 struct Minio {
     server: Child,
+    address: String,
+    /// It leads there through TLS, with a certificate of [`Minio::authority`].
     endpoint: String,
-    _data: TempDir,
+    data: TempDir,
     _port: ReservedPort,
 }
 
 impl Minio {
-    fn start() -> Minio {
+    async fn start() -> Minio {
         let (data, port) = (tempfile::tempdir().unwrap(), ReservedPort::any().unwrap());
-        fs::create_dir(data.path().join("backups")).unwrap();
+        let objects = data.path().join("objects");
+        fs::create_dir_all(objects.join("backups")).unwrap();
         let address = format!("127.0.0.1:{}", port.number());
         let mut command = Command::new(Minio::program());
-        command.args(["server", "--quiet", "--address", &address]).arg(data.path()).env_clear().stdout(Stdio::null());
+        command.args(["server", "--quiet", "--address", &address]).arg(objects).env_clear().stdout(Stdio::null());
         command.envs([("MINIO_ROOT_USER", KEY_ID), ("MINIO_ROOT_PASSWORD", SECRET)]).env("HOME", data.path());
         command.envs([("MINIO_BROWSER", "off"), ("MINIO_UPDATE", "off"), ("MINIO_CI_CD", "on")]);
         // SAFETY: between fork and exec the closure makes one system call and allocates nothing.
         unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(process::Signal::SIGKILL)?)) };
         let server = command.spawn().expect("cannot run minio, which deploy/test installs");
-        Minio { server, endpoint: format!("http://{address}"), _data: data, _port: port }
+        let endpoint = add_tls(address.clone(), &data.path().join("tls")).await;
+        Minio { server, address, endpoint, data, _port: port }
+    }
+
+    fn authority(&self) -> String {
+        text(&self.data.path().join("tls").join(tls::AUTHORITY_FILE)).into()
     }
 
     /// Where `deploy/dependencies.sh` puts it, or else on `PATH`.
@@ -52,6 +67,7 @@ impl Minio {
     fn reached_by(&self, mut command: Command, secret: &str) -> Command {
         command
             .args(["--endpoint", &self.endpoint])
+            .env("SSL_CERT_FILE", self.authority())
             .env("AWS_ACCESS_KEY_ID", KEY_ID)
             .env("AWS_SECRET_ACCESS_KEY", secret);
         command
@@ -64,16 +80,36 @@ impl Drop for Minio {
     }
 }
 
+/// Returns the URL of a relay to `address`.
+#[allow(deprecated, reason = "ring is the only provider that is built")]
+async fn add_tls(address: String, directory: &Path) -> String {
+    tls::Authority::load_or_create(directory).unwrap().issue(directory, "store", &["127.0.0.1"]).unwrap();
+    let certificate = CertificateDer::from_pem_file(directory.join(tls::CERTIFICATE_FILE)).unwrap();
+    let key = PrivateKeyDer::from_pem_file(directory.join(tls::KEY_FILE)).unwrap();
+    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key).unwrap();
+    let (acceptor, listener) = (TlsAcceptor::from(Arc::new(config)), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let url = format!("https://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let (handshake, server) = (acceptor.accept(client), TcpStream::connect(address.clone()));
+            tokio::spawn(async move { copy_bidirectional(&mut handshake.await?, &mut server.await?).await });
+        }
+    });
+    url
+}
+
 fn shows_key(bytes: &[u8]) -> bool {
     [KEY_ID, SECRET].iter().any(|key| memchr::memmem::find(bytes, key.as_bytes()).is_some())
 }
 
 #[tokio::test]
 async fn a_bucket_restores_node_by_node_and_its_keys_show_nowhere() {
-    let minio = Minio::start();
-    let environment = [("HOWDAH_LOG", "debug,openraft=off,h2=off"), ("NO_PROXY", "127.0.0.1")];
+    let minio = Minio::start().await;
+    let authority = &*minio.authority();
+    let environment =
+        [("HOWDAH_LOG", "debug,openraft=off,h2=off"), ("NO_PROXY", "127.0.0.1"), ("SSL_CERT_FILE", authority)];
     let environment = environment.map(|(name, value)| (name.into(), value.into())).into();
-    let source = Cluster::start_with(ClusterOptions { environment, ..Default::default() }).await;
+    let source = Cluster::start_with(ClusterOptions { environment, ..without_fsync() }).await;
     Bank::default().set_up(&source).await;
     eventually("the server is ready", async || {
         let (_, said) = finish(minio.reached_by(command(&["backup", "list", "--from", STORE]), SECRET)).await;
@@ -82,6 +118,11 @@ async fn a_bucket_restores_node_by_node_and_its_keys_show_nowhere() {
     })
     .await;
 
+    let mut distrustful = minio.reached_by(command(&["backup", "list", "--from", STORE]), SECRET);
+    let stranger = minio.data.path().join("stranger");
+    tls::Authority::load_or_create(&stranger).unwrap();
+    distrustful.env("SSL_CERT_FILE", stranger.join(tls::AUTHORITY_FILE));
+    assert_fails(distrustful, 1, "certificate").await;
     assert_fails(backup(&source, &["--to", STORE, "--endpoint", &minio.endpoint]), 1, "AWS_ACCESS_KEY_ID").await;
     let (status, said) = finish(minio.reached_by(backup(&source, &["--to", STORE]), "another-secret")).await;
     assert!(status == 1 && said.contains("403") && !shows_key(said.as_bytes()), "{said}");
@@ -100,8 +141,8 @@ async fn a_bucket_restores_node_by_node_and_its_keys_show_nowhere() {
         assert!(!shows_key(&process::read(pid, file).unwrap_or_default()));
     }
     let keys = Keys { access_key_id: KEY_ID.into(), secret_access_key: SECRET.into(), session_token: None };
-    let store =
-        Store { location: STORE.into(), endpoint: Some(minio.endpoint.clone()), keys: Some(keys), ..Store::default() };
+    let endpoint = Some(format!("http://{}", minio.address));
+    let store = Store { location: STORE.into(), endpoint, keys: Some(keys), ..Store::default() };
     let archive = Archive::open(&api::access(store).unwrap()).await.unwrap();
     for path in [archive.list("points").await.unwrap(), archive.list("groups/1").await.unwrap()].concat() {
         assert!(!shows_key(&archive.read(&path).await.unwrap()), "{path}");
@@ -119,7 +160,7 @@ async fn a_bucket_restores_node_by_node_and_its_keys_show_nowhere() {
     for file in ["cluster.json", "password"] {
         fs::copy(source.directory().join(file), directory.join(file)).unwrap();
     }
-    let copy = Cluster::start_in(scratch, ClusterOptions::default()).await;
+    let copy = Cluster::start_in(scratch, without_fsync()).await;
     assert_balanced(&copy).await;
     copy.connect().await.execute("UPDATE accounts SET balance = 0").await;
     assert_eq!(copy.connect().await.value("TABLE later").await, "7");

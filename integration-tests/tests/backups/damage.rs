@@ -22,13 +22,14 @@ pub async fn is_named(store: &Path, first_point: &str) {
         *bytes.last_mut()? ^= 1;
         Some(bytes)
     };
-    let cases: [(&Path, Harm, String); 7] = [
+    let cases: [(&Path, Harm, String); 8] = [
         (&base[1], |_| None, format!("{} is missing", name(&base[1]))),
         (&base[0], flip, format!("{} has been altered", name(&base[0]))),
         (header, |bytes| Some(bytes[..10].to_vec()), format!("{} has been altered", name(header))),
         (chunk, |_| None, "the WAL of group 2 has a gap".into()),
         (chunk, flip, format!("{} has been altered", name(chunk))),
         (point, flip, format!("{} has been altered", name(point))),
+        (&store.join("archive.json"), |_| None, "archive.json is missing".into()),
         (&store.join("archive.json"), |_| Some(Vec::new()), "archive.json has been altered".into()),
     ];
     for (path, harm, problem) in cases {
@@ -37,6 +38,9 @@ pub async fn is_named(store: &Path, first_point: &str) {
         check(DAMAGED, &problem).await;
         fs::write(path, intact).unwrap();
     }
+
+    // That file can be written by hand.
+    fs::write(store.join("archive.json"), r#"{"format":1,"owner":0}"#).unwrap();
 
     // An intact object in another's place does not pass, and spoils no point that does not need it.
     fs::copy(&points[0], point).unwrap();

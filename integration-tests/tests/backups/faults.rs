@@ -1,6 +1,6 @@
 //! Backups go on through crashes, a commit in doubt and a store that is out of reach.
 
-use super::{DAMAGED, assert_balanced, assert_fails, backup, files, folder, restored, store_beside};
+use super::{DAMAGED, assert_balanced, assert_fails, backup, files, folder, restored, store_beside, without_fsync};
 use anyhow::ensure;
 use howdah_client::Backups;
 use howdah_client::backups::{BackupStatus, PointKind, Policy};
@@ -8,7 +8,10 @@ use howdah_integration_tests::load::Workload;
 use howdah_integration_tests::workloads::Bank;
 use howdah_integration_tests::{Cluster, ClusterOptions, Connection, Protocol, eventually, number_from_environment};
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
+
+const YEAR: u64 = 365 * 24 * 3600;
 
 /// Ten accounts are sure to span the groups.
 pub const TRANSFER: &str = "UPDATE accounts SET balance = balance + CASE id WHEN 1 THEN 9 ELSE -1 END WHERE id <= 10";
@@ -82,13 +85,22 @@ async fn backups_outlast_crashes_and_an_outage_of_the_store() {
     backups.create_restore_point("mended").await.unwrap();
     assert_eq!((bases(1), backups.verify(None).await.unwrap().damage), (1, vec![]));
 
-    // The schedule brings a second backup, and retention then leaves nothing of the first.
+    // A new backup makes up for the loss of an object, even of one that describes the WAL which it goes on with.
+    let is_header = |path: &PathBuf| path.ends_with("header");
+    files(&store.join("groups/1")).into_iter().filter(is_header).for_each(|path| fs::remove_file(path).unwrap());
+    backups.configure(Policy { retention_seconds: Some(YEAR), ..Policy::default() }).await.unwrap();
+    await_status(&backups, "the loss shows", |status| status.problems.concat().contains("header is missing")).await;
+    let second = await_status(&backups, "it is made up for", |status| status.problems.is_empty()).await;
+    assert!(second.newest_backup > first.newest_backup);
+    assert_eq!(backups.verify(second.newest_point.as_deref()).await.unwrap().damage, []);
+
+    // The schedule brings another backup, and retention then leaves nothing of the earlier ones.
     let early = files(&store.join("groups"));
     backups.configure(Policy { backup_interval_seconds: Some(1), ..Policy::default() }).await.unwrap();
-    await_status(&backups, "another backup has begun", |status| status.running_backup > first.newest_backup).await;
+    await_status(&backups, "another backup has begun", |status| status.running_backup > second.newest_backup).await;
     let policy = Policy { backup_interval_seconds: Some(0), retention_seconds: Some(0), ..Policy::default() };
     backups.configure(policy).await.unwrap();
-    eventually("the first backup is gone", async || {
+    eventually("the earlier backups are gone", async || {
         let left: Vec<_> = early.iter().filter(|path| path.exists() && !path.ends_with("header")).collect();
         ensure!(left.is_empty() && backups.status().await?.running_backup.is_none(), "{left:?}");
         ensure!(backups.restore_points().await?.len() == 1, "there are several points");
@@ -103,7 +115,11 @@ async fn backups_outlast_crashes_and_an_outage_of_the_store() {
         Ok(())
     })
     .await;
-    let copy = restored(&store, &[], ClusterOptions::default()).await;
+    // With the default retention in place of its own, turning backups on again could delete some.
+    let resumed = backups.configure(folder(&store)).await.unwrap().policy.unwrap();
+    assert_eq!((resumed.retention_seconds, resumed.backlog_limit_bytes), (Some(0), Some(64 << 20)));
+    cluster.stop().await;
+    let copy = restored(&store, &[], without_fsync()).await;
     assert_balanced(&copy).await;
     assert_eq!(copy.connect().await.value(FIRST_BALANCE).await, "1000009");
 }
@@ -111,7 +127,7 @@ async fn backups_outlast_crashes_and_an_outage_of_the_store() {
 /// Stops a coordinator at each step of a commit, and asks another for a restore point meanwhile.
 #[tokio::test]
 async fn a_point_holds_no_half_of_a_commit_or_schema_change() {
-    let options = ClusterOptions { coordinators: 3, pg_settings: vec!["fsync=off".into()], ..Default::default() };
+    let options = ClusterOptions { coordinators: 3, ..without_fsync() };
     let mut cluster = Cluster::start_with(options).await;
     let (store, urls) = (store_beside(&cluster), cluster.coordinator_urls());
     Bank::default().set_up(&cluster).await;
@@ -138,14 +154,14 @@ async fn a_point_holds_no_half_of_a_commit_or_schema_change() {
     stall(&mut cluster, "coordinator-before-settle", create).await;
     cluster.kill("coordinator-3").await;
     backups.create_restore_point("unsettled").await.unwrap();
-    let copy = restored(&store, &["--point", "unsettled"], ClusterOptions::default()).await;
+    let copy = restored(&store, &["--point", "unsettled"], without_fsync()).await;
     assert_balanced(&copy).await;
     assert_eq!(copy.connect().await.value(FIRST_BALANCE).await, "1000009");
     assert_eq!(copy.connect().await.value("SELECT sum(k) FROM notes").await, "45");
     drop(copy);
 
     if number_from_environment("HOWDAH_RESTORES", 0) > 0 {
-        assert_balanced(&restored(&store, &["--point", "transferred"], ClusterOptions::default()).await).await;
+        assert_balanced(&restored(&store, &["--point", "transferred"], without_fsync()).await).await;
         // A point that does not wait for its turn is caught.
         for worker in cluster.worker_names() {
             cluster.kill(&worker).await;
@@ -154,7 +170,7 @@ async fn a_point_holds_no_half_of_a_commit_or_schema_change() {
         stall(&mut cluster, "coordinator-after-decision", TRANSFER).await;
         backups.create_restore_point("torn").await.unwrap();
         cluster.resume("coordinator-3");
-        let torn = restored(&store, &["--point", "torn"], ClusterOptions::default()).await;
+        let torn = restored(&store, &["--point", "torn"], without_fsync()).await;
         assert!(Bank::default().check(&torn).await.concat().starts_with("wrong total"));
     }
 }

@@ -1,7 +1,7 @@
 //! Restore points across a failover, and while workers come and go.
 
 use super::faults::{FIRST_BALANCE, TRANSFER, await_status};
-use super::{assert_balanced, files, folder, restored, store_beside, text};
+use super::{assert_balanced, files, folder, restored, store_beside, text, without_fsync};
 use crate::check::assert_sound;
 use anyhow::ensure;
 use howdah_client::scaling::Pace;
@@ -25,7 +25,7 @@ async fn take_point(backups: &Backups, name: &str) {
 
 #[tokio::test]
 async fn the_archive_follows_a_failover_and_leaves_out_what_that_discarded() {
-    let one_group = ClusterOptions { workers: 1, pg_settings: vec!["fsync=off".into()], ..Default::default() };
+    let one_group = ClusterOptions { workers: 1, ..without_fsync() };
     let flags = vec!["--standbys=1".into(), "--failure-timeout=4000".into()];
     let mut cluster = Cluster::start_with(ClusterOptions { flags: flags.clone(), ..one_group.clone() }).await;
     let (store, backups) = (store_beside(&cluster), start_backups(&cluster).await);
@@ -81,7 +81,7 @@ async fn points_cover_a_new_group_a_move_under_way_and_a_removed_group() {
     if number_from_environment("HOWDAH_RESTORES", 0) == 0 {
         return;
     }
-    let options = ClusterOptions { pg_settings: vec!["fsync=off".into()], ..Default::default() };
+    let options = without_fsync();
     let mut cluster = Cluster::start_with(options.clone()).await;
     let (store, backups) = (store_beside(&cluster), start_backups(&cluster).await);
     let ballast = "CREATE TABLE ballast AS SELECT k::bigint, md5(k::text) FROM generate_series(1, 20000) k;

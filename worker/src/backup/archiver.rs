@@ -5,7 +5,7 @@ use super::{base, shipping};
 use anyhow::ensure;
 use howdah_backup::messages::{Orders, Report};
 use howdah_backup::wal::{History, Lsn};
-use howdah_backup::{Archive, BaseId, RunId};
+use howdah_backup::{Archive, BaseId, Run, RunId};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,6 +49,7 @@ pub struct State {
 #[derive(Clone)]
 pub struct OpenRun {
     pub id: RunId,
+    pub header: Run,
     pub history: History,
     pub end: Lsn,
 }

@@ -24,13 +24,20 @@ pub async fn take_when_due(archiver: &Archiver) -> anyhow::Result<()> {
         (state.run.clone().context("no WAL is being archived")?, state.orders.backup)
     };
     let (archive, group) = (archiver.archive().await?, archiver.server.worker.group);
-    archive.delete(Inventory::load(archive, group).await?.loose_parts()).await?;
+    delete_loose_parts(archiver).await?;
+    // Every base needs these two, however old they are. So a new backup also makes up for their loss.
+    archive.write_label().await?;
+    archive.write_json(&run.id.header(group), &run.header).await?;
 
     let id = BaseId { backup, attempt: Moment::now() };
     archiver.state.send_modify(|state| state.copied_bytes = Some(0));
     let copied = copy(archiver, archive, id).await;
     let mut bytes = 0;
     archiver.state.send_modify(|state| bytes = state.copied_bytes.take().unwrap_or(0));
+    if copied.is_err() {
+        // In a store that is full they would keep the WAL out until the next attempt.
+        delete_loose_parts(archiver).await.ok();
+    }
     let (start, parts) = copied?;
     failpoint::reach("worker-before-manifest");
 
@@ -48,6 +55,11 @@ pub async fn take_when_due(archiver: &Archiver) -> anyhow::Result<()> {
     });
     tracing::info!(bytes, "took a base backup");
     Ok(())
+}
+
+async fn delete_loose_parts(archiver: &Archiver) -> anyhow::Result<()> {
+    let archive = archiver.archive().await?;
+    archive.delete(Inventory::load(archive, archiver.server.worker.group).await?.loose_parts()).await
 }
 
 /// Returns where recovery starts, and the number of parts.
@@ -79,7 +91,7 @@ async fn start_pg_basebackup(archiver: &Archiver) -> anyhow::Result<Child> {
     let (directory, version) = (server.pg_bin.clone(), server.version().await?);
     let program =
         spawn_blocking(move || Programs::find(directory.as_deref(), Some(version))).await??.path("pg_basebackup");
-    let mut command = Command::new(&program);
+    let mut command = Command::from(Programs::command(&program));
     command.args([
         "--pgdata=-",
         "--format=tar",
@@ -90,9 +102,7 @@ async fn start_pg_basebackup(archiver: &Archiver) -> anyhow::Result<Child> {
     ]);
     command.args(["--username=postgres", "--host", &server.setting("unix_socket_directories").await?]);
     command.args(["--port", &server.setting("port").await?]);
-    // PGSERVICE and the like are meant for the user's own clients.
-    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| !name.as_encoded_bytes().starts_with(b"PG")));
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     command.spawn().with_context(|| format!("cannot run {}", program.display()))
 }
 

@@ -80,6 +80,7 @@ async fn prepare(archiver: &Archiver) -> anyhow::Result<Mark> {
         run: run.id,
         end: run.end,
         history: run.history,
+        settings: archiver.server.altered_settings()?,
         postgres_version: archiver.server.version().await?,
         max_prepared_transactions: archiver.server.setting("max_prepared_transactions").await?.parse()?,
     })

@@ -1,5 +1,6 @@
 //! Builds a worker's directory from the archive, at a restore point.
 
+use super::server::ALTERED_SETTINGS;
 use crate::postgres::admin::Admin;
 use crate::postgres::supervisor::{Account, PostgresConfig, Setting, Supervisor, data_directory};
 use anyhow::Context;
@@ -57,6 +58,7 @@ pub async fn fetch(archive: &Archive, inventory: &Inventory, mark: &Mark, direct
     if mark.history.timeline > 1 {
         files::write_private(&wal.join(History::file_name(mark.history.timeline)), &mark.history.forks)?;
     }
+    files::write_private(&data.join(ALTERED_SETTINGS), &mark.settings)?;
     files::remove_if_present(&data.join("standby.signal"))?;
     files::write_private(&data.join("recovery.signal"), "")?;
     hand_over(&data, &account)

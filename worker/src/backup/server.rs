@@ -15,6 +15,7 @@ use tokio_postgres::Row;
 use tokio_postgres::types::{ToSql, Type};
 
 const SLOT: &str = "howdah_archive";
+pub const ALTERED_SETTINGS: &str = "postgresql.auto.conf";
 
 #[derive(Clone)]
 pub struct Server {
@@ -50,6 +51,10 @@ impl Server {
 
     pub async fn setting(&self, name: &str) -> anyhow::Result<String> {
         self.value("SELECT setting FROM pg_settings WHERE name = $1", &[name]).await
+    }
+
+    pub fn altered_settings(&self) -> anyhow::Result<String> {
+        Ok(files::read_if_present(&self.wal_directory.with_file_name(ALTERED_SETTINGS))?.unwrap_or_default())
     }
 
     pub async fn version(&self) -> anyhow::Result<u32> {

@@ -46,17 +46,19 @@ async fn start_run(archiver: &Archiver, position: &Position) -> anyhow::Result<(
     let mut inventory = Inventory::load(archive, group).await?;
     let parent = find_parent(archiver, archive, &inventory, &history, position.flushed).await?;
     let start = parent.map_or(history.segment_start(position.flushed), |(end, _)| end);
-    let (id, run) =
+    let (id, header) =
         (RunId(rand::random()), Run { timeline: history.timeline, start, parent: parent.map(|(_, id)| id) });
-    archive.write_json(&id.header(group), &run).await?;
-    inventory.runs.insert(id, Ok(run));
+    archive.write_json(&id.header(group), &header).await?;
+    inventory.runs.insert(id, Ok(header.clone()));
 
     // Retention may be about to delete the bases of earlier backups.
     let newest = inventory.bases.keys().next_back().map(|base| base.backup);
     let mut bases = inventory.bases.keys().rev().copied().filter(|base| Some(base.backup) == newest);
     let base = bases.find(|&base| inventory.parts(base).is_ok() && inventory.wal(base, id, start).is_ok());
     tracing::info!(timeline = history.timeline, from = %start, has_base = base.is_some(), "archiving WAL");
-    archiver.state.send_modify(|state| (state.run, state.base) = (Some(OpenRun { id, history, end: start }), base));
+    archiver
+        .state
+        .send_modify(|state| (state.run, state.base) = (Some(OpenRun { id, header, history, end: start }), base));
     Ok(())
 }
 

@@ -4,13 +4,14 @@
 
 mod point;
 pub mod requests;
+mod tending;
 
 use crate::Coordinator;
 use futures::future::join_all;
+use howdah_backup::Kind;
 use howdah_backup::messages::{self, Direction, Report};
-use howdah_backup::{Archive, Kind, retention, verify};
 use howdah_catalog::BackupCommand;
-use howdah_common::backups::{Moment, Policy};
+use howdah_common::backups::Moment;
 use howdah_common::catalog::Catalog;
 use howdah_common::failpoint;
 use howdah_common::ids::GroupId;
@@ -19,29 +20,23 @@ use parking_lot::Mutex;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
+use tending::Tender;
 use tokio::time::{sleep, timeout};
 
 const TICK: Duration = Duration::from_millis(500);
 const REPORT_PATIENCE: Duration = Duration::from_secs(3);
-const RETENTION_TICK: Duration = Duration::from_secs(1);
-/// Besides after each backup.
-const RETENTION_INTERVAL: Duration = Duration::from_secs(3600);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 /// What fails at present, by goal.
 type Problems = Mutex<BTreeMap<&'static str, String>>;
 
 pub async fn drive(coordinator: Arc<Coordinator>) {
-    let (problems, tended) = (Problems::default(), Mutex::default());
+    let (problems, tender) = (Problems::default(), Tender::new(&coordinator));
     // A point or a deletion may wait long for the store, and a worker that has restarted needs its orders meanwhile.
     tokio::join!(
         repeat(&coordinator, &problems, "direct the workers", TICK, |catalog| direct(&coordinator, catalog)),
         repeat(&coordinator, &problems, "take a restore point", TICK, |catalog| advance(&coordinator, catalog)),
-        repeat(&coordinator, &problems, "tend the archive", RETENTION_TICK, |catalog| tend(
-            &coordinator,
-            catalog,
-            &tended
-        )),
+        repeat(&coordinator, &problems, "keep the archive in order", TICK, |catalog| tender.tend(catalog)),
     );
 }
 
@@ -125,34 +120,5 @@ async fn advance(coordinator: &Coordinator, catalog: Arc<Catalog>) -> anyhow::Re
     if backups.newest_point.is_some_and(|point| is_due(point, policy.point_interval)) {
         point::take(coordinator, Kind::Automatic).await?;
     }
-    Ok(())
-}
-
-/// Deletes what has expired, and begins a backup if the newest point has lost something, as all later ones would have.
-///
-/// `last` has the time of this coordinator's last success, and what it went by.
-async fn tend(
-    coordinator: &Coordinator,
-    catalog: Arc<Catalog>,
-    last: &Mutex<Option<(Moment, Moment, Duration)>>,
-) -> anyhow::Result<()> {
-    let backups = &catalog.backups;
-    let (Some(Policy { store, retention, .. }), Some(finished)) = (&backups.policy, backups.finished) else {
-        return Ok(());
-    };
-    let interval = RETENTION_INTERVAL.min(*retention).max(RETRY_PAUSE);
-    if last.lock().is_some_and(|(at, backup, kept)| (backup, kept) == (finished, *retention) && at.age() < interval) {
-        return Ok(());
-    }
-    let archive = Archive::open_own(store, backups.owner).await?;
-    let objects = retention::prune(&archive, *retention, &catalog.groups.keys().copied().collect()).await?;
-    if objects > 0 {
-        tracing::info!(objects, "deleted old backups");
-    }
-    if let Some(damage) = verify::find_loss(&archive).await? {
-        tracing::error!("taking a new backup, because the archive is damaged: {damage}");
-        coordinator.catalog.change_backups(BackupCommand::Begin { now: Moment::now() }).await?;
-    }
-    *last.lock() = Some((Moment::now(), finished, *retention));
     Ok(())
 }

@@ -25,16 +25,16 @@ pub async fn configure(coordinator: &Coordinator, asked: proto::Policy) -> SqlRe
     let invalid = |message: String| SqlError::raised(SqlState::INVALID_PARAMETER_VALUE, message);
     let backups = coordinator.catalog.refresh().await?.backups.clone();
     let given = asked.store.map(api::access).transpose().map_err(|error| invalid(format!("{error:#}")))?;
-    let mut policy = match (backups.policy, given.clone()) {
-        (Some(known), store) => Policy { store: store.unwrap_or(known.store), ..known },
-        (None, Some(store)) => Policy {
+    let store = given.clone().or_else(|| Some(backups.policy.as_ref()?.store.clone())).ok_or_else(turned_off)?;
+    let mut policy = match backups.policy.or(backups.former_policy) {
+        Some(known) => Policy { store, ..known },
+        None => Policy {
             store,
             backup_interval: DAY,
             point_interval: DEFAULT_POINT_INTERVAL,
             retention: 7 * DAY,
             backlog_limit: DEFAULT_BACKLOG_LIMIT,
         },
-        (None, None) => return Err(turned_off()),
     };
     policy.backup_interval = asked.backup_interval_seconds.map_or(policy.backup_interval, Duration::from_secs);
     policy.point_interval = asked.point_interval_seconds.map_or(policy.point_interval, Duration::from_secs);
