@@ -6,6 +6,7 @@ use howdah_common::files;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::spawn_blocking;
 
 const SIGNAL_FILE: &str = "standby.signal";
@@ -55,8 +56,9 @@ impl Supervisor {
             anyhow::Ok(command)
         };
         let mut trial = rewind(&server.directory.data())?;
-        trial.arg("--dry-run");
-        run_tool(trial).await?;
+        trial.args(["--dry-run", "--progress"]);
+        // From there on even a dry run fetches every file, and the whole log.
+        run_tool_until(trial, |line| line.starts_with("pg_rewind: need to copy")).await?;
         let staging = server.directory.set_data_aside()?;
         run_tool(rewind(&staging)?).await?;
         self.adopt(staging).await
@@ -124,10 +126,23 @@ impl Server {
 }
 
 async fn run_tool(command: Command) -> anyhow::Result<()> {
+    run_tool_until(command, |_| false).await
+}
+
+/// Kills the program, and counts that as its success, once a line that it logs `suffices`.
+async fn run_tool_until(command: Command, suffices: fn(&str) -> bool) -> anyhow::Result<()> {
     let program = Path::new(command.get_program()).display().to_string();
     let mut command = tokio::process::Command::from(command);
-    let output = command.stdout(Stdio::null()).kill_on_drop(true).output().await;
-    let output = output.with_context(|| format!("cannot run {program}"))?;
-    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    let child = command.stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
+    let mut child = child.with_context(|| format!("cannot run {program}"))?;
+    let (mut lines, mut said) = (BufReader::new(child.stderr.take().expect("it is piped")).split(b'\n'), Vec::new());
+    while let Some(line) = lines.next_segment().await? {
+        let line = String::from_utf8_lossy(&line).into_owned();
+        if suffices(&line) {
+            return Ok(child.kill().await?);
+        }
+        said.push(line);
+    }
+    ensure!(child.wait().await?.success(), "{program} failed: {}", said.join("\n"));
     Ok(())
 }
