@@ -143,10 +143,11 @@ impl Session {
         urge: Arc<Notify>,
         stopping: Arc<AtomicBool>,
     ) -> Session {
+        let mut took = Duration::ZERO;
         loop {
             if !beat.period.is_zero() {
                 tokio::select! {
-                    () = beat.next() => {}
+                    () = beat.next(took) => {}
                     () = urge.notified() => {}
                 }
                 sleep(self.random.random_range(Duration::ZERO..JITTER)).await;
@@ -158,7 +159,8 @@ impl Session {
             let began = Instant::now();
             self.record().busy_since = Some(began);
             let outcome = if connected.is_ok() { workload.step(&mut self).await } else { connected };
-            self.record().count(outcome, began.elapsed());
+            took = began.elapsed();
+            self.record().count(outcome, took);
             if outcome.is_err() {
                 sleep(PAUSE_AFTER_MISS).await;
             }
@@ -194,10 +196,12 @@ impl Record {
 struct Beat {
     origin: Instant,
     period: Duration,
+    rest: u32,
 }
 
 impl Beat {
-    async fn next(self) {
+    async fn next(self, last_took: Duration) {
+        sleep(last_took.min(self.period) * self.rest).await;
         let beats = self.origin.elapsed().div_duration_f64(self.period) as u32;
         tokio::time::sleep_until(self.origin + self.period * (beats + 1)).await;
     }
@@ -205,6 +209,7 @@ impl Beat {
 
 pub struct Load {
     origin: Instant,
+    rest: u32,
     random: StdRng,
     records: Vec<Arc<Mutex<Record>>>,
     clients: JoinSet<Session>,
@@ -220,6 +225,7 @@ impl Load {
     pub fn new(seed: u64) -> Load {
         Load {
             origin: Instant::now(),
+            rest: 0,
             random: StdRng::seed_from_u64(seed),
             records: Vec::new(),
             clients: JoinSet::new(),
@@ -228,6 +234,12 @@ impl Load {
             urges: BTreeMap::new(),
             diagnosis: None,
         }
+    }
+
+    /// Each client then rests so many times as long as it has worked, up to that many beats. Otherwise a slow machine
+    /// would be asked for as much as a quick one, and have no time left for anything else.
+    pub fn resting(self, rest: u32) -> Load {
+        Load { rest, ..self }
     }
 
     /// Adds a client of each coordinator, which starts an operation every `period`, or at once if that is zero.
@@ -239,14 +251,21 @@ impl Load {
             self.records.push(record.clone());
             let random = StdRng::from_rng(&mut self.random);
             let session = Session { random, url, connection: None, record, diagnosis: diagnosis.clone() };
-            let beat = Beat { origin: self.origin, period };
+            let beat = Beat { origin: self.origin, period, rest: self.rest };
             self.clients.spawn(session.work(workload.clone(), beat, urge.clone(), self.stopping.clone()));
         }
     }
 
-    /// Has the clients that await their beat start at once, if their workload is wanted.
-    pub fn urge(&self, is_wanted: impl Fn(&str) -> bool) {
-        self.urges.iter().filter(|(workload, _)| is_wanted(workload)).for_each(|(_, urge)| urge.notify_waiters());
+    /// Has the clients that await their beat start at once.
+    pub fn urge(&self) {
+        self.urges.values().for_each(|urge| urge.notify_waiters());
+    }
+
+    /// Has one client of a workload start at once, unless one is at work.
+    pub fn urge_one(&self, workload: &str) {
+        if !self.records().iter().any(|record| record.workload == workload && record.busy_since.is_some()) {
+            self.urges[workload].notify_one();
+        }
     }
 
     pub fn records(&self) -> Vec<Record> {
@@ -273,7 +292,7 @@ impl Load {
     /// Lets the operations under way end.
     pub async fn stop(&mut self) {
         self.stopping.store(true, Relaxed);
-        self.urge(|_| true);
+        self.urge();
         self.stopped.extend(std::mem::take(&mut self.clients).join_all().await);
     }
 }

@@ -1,5 +1,5 @@
 //! The fault harness. `HOWDAH_FAULTS` and `HOWDAH_SEED` choose more and other faults, and `HOWDAH_STANDBYS`,
-//! `HOWDAH_FULL_DISK` and `HOWDAH_MOVES` more kinds.
+//! `HOWDAH_FULL_DISK`, `HOWDAH_MOVES` and `HOWDAH_VISITORS` more kinds.
 
 use howdah_integration_tests::faults::{Blow, Equipment, Fault, Harm, MOVE_STEPS, STEPS, Trial};
 use howdah_integration_tests::number_from_environment;
@@ -13,8 +13,9 @@ fn survive(has_moves: bool, choose: impl FnOnce(Equipment, &mut StdRng) -> Vec<F
     let seed = number_from_environment("HOWDAH_SEED", 1);
     let standbys = number_from_environment("HOWDAH_STANDBYS", 0) as u32;
     let is_set = |name| number_from_environment(name, 0) > 0;
-    let has_moves = has_moves || is_set("HOWDAH_MOVES");
-    let equipment = Equipment { standbys, has_small_disks: is_set("HOWDAH_FULL_DISK"), has_moves };
+    let has_visitors = is_set("HOWDAH_VISITORS");
+    let has_moves = has_moves || has_visitors || is_set("HOWDAH_MOVES");
+    let equipment = Equipment { standbys, has_small_disks: is_set("HOWDAH_FULL_DISK"), has_moves, has_visitors };
     let faults = choose(equipment, &mut StdRng::seed_from_u64(seed));
     Trial::conduct(seed, equipment, async |mut trial| {
         for fault in faults {

@@ -142,7 +142,10 @@ impl Saboteur {
             }
             Harm::LoseDisk => cluster.lose_disk(victim).await,
             // It may be called off.
-            Harm::Switchover => drop(cluster.administer(&["switchover", victim]).await),
+            Harm::Switchover => {
+                let said = cluster.administer(&["switchover", victim]).await;
+                eprintln!("    {}", said.unwrap_or_else(|complaint| complaint.to_string()).trim());
+            }
             Harm::FillDisk => {
                 let behind = self.behind(victim).await;
                 self.ballast.push(disk::fill(&cluster.directory().join(victim)));

@@ -6,6 +6,7 @@ mod network;
 mod plan;
 mod residue;
 mod traps;
+mod visitor;
 
 pub use network::Network;
 pub use plan::{Blow, Equipment, Fault, Harm, MOVE_STEPS, STEPS};
@@ -25,10 +26,12 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use tokio::time::sleep;
 use traps::Traps;
+use visitor::Visitor;
 
 const BEAT: Duration = Duration::from_millis(300);
 /// For the workloads that cost far more.
 const SLOW_BEAT: Duration = Duration::from_millis(4500);
+const REST: u32 = 3;
 /// How long after a beat a blow may land, to find operations under way.
 const BUSY: Duration = Duration::from_millis(80);
 /// An operation that has lasted so long gets a calm cluster, so that no series of faults uses up its client's patience.
@@ -41,6 +44,7 @@ pub struct Trial {
     /// Each of these clients must succeed again after each fault.
     frequent: Load,
     occasional: Load,
+    visitor: Option<Visitor>,
     faults: usize,
     slowest_recovery: Duration,
 }
@@ -82,7 +86,7 @@ impl Trial {
         options.pg_settings.extend(disk::SETTINGS.iter().filter(|_| equipment.has_small_disks).map(|&it| it.into()));
         let cluster = Cluster::start_in(scratch, options).await;
         let mut saboteur = Saboteur::new(cluster, traps, StdRng::seed_from_u64(seed)).await;
-        let (mut frequent, mut occasional) = (Load::new(saboteur.random.random()), Load::new(saboteur.random.random()));
+        let [mut frequent, mut occasional] = saboteur.random.random::<[u64; 2]>().map(|it| Load::new(it).resting(REST));
         let mut cheap: Vec<Arc<dyn Workload>> = vec![Arc::new(Bank::default()), Arc::new(Set::default())];
         let mut costly: Vec<Arc<dyn Workload>> = vec![Arc::new(Gather), Arc::new(Migrations::default())];
         // What list-append may see depends on which keys share a group.
@@ -101,7 +105,8 @@ impl Trial {
             occasional.add(&saboteur.cluster, workload, if rests { 3 * SLOW_BEAT } else { SLOW_BEAT });
         }
         frequent.demand_progress(1).await;
-        Trial { saboteur, workloads, frequent, occasional, faults: 0, slowest_recovery: Duration::ZERO }
+        let visitor = equipment.has_visitors.then(|| Visitor::new(plan::DAEMONS_OF_A_ROLE + 1));
+        Trial { saboteur, workloads, frequent, occasional, visitor, faults: 0, slowest_recovery: Duration::ZERO }
     }
 
     pub fn cluster(&mut self) -> &mut Cluster {
@@ -114,19 +119,22 @@ impl Trial {
             return;
         }
         self.faults += 1;
+        if let Some(visitor) = &mut self.visitor {
+            visitor.advance(&mut self.saboteur.cluster).await;
+        }
         let (Trial { saboteur, frequent, occasional, .. }, began) = (&mut *self, Instant::now());
         let mut fault = saboteur.aim(fault).await;
         match &fault.trap {
             Some(trap) => {
                 let urge = || match trap.lure() {
-                    Some(lure) => occasional.urge(|workload| workload == lure),
-                    None => frequent.urge(|_| true),
+                    Some(lure) => occasional.urge_one(lure),
+                    None => frequent.urge(),
                 };
                 let caught = saboteur.spring(trap, urge).await;
                 fault.turn_on(&caught);
             }
             None => {
-                frequent.urge(|_| true);
+                frequent.urge();
                 sleep(saboteur.random.random_range(Duration::ZERO..BUSY)).await;
             }
         }
@@ -142,7 +150,8 @@ impl Trial {
         urging(&self.frequent, self.frequent.demand_progress(2)).await;
         self.slowest_recovery = self.slowest_recovery.max(healing.elapsed());
         eprintln!("    recovered in {:.1?}", healing.elapsed());
-        while self.occasional.records().iter().any(|it| it.busy_since.is_some_and(|it| it.elapsed() > STRAGGLING)) {
+        let recovered = tokio::time::Instant::now();
+        while self.occasional.records().iter().any(|it| it.busy_since.is_some_and(|it| recovered - it > STRAGGLING)) {
             sleep(POLL).await;
         }
     }
@@ -154,15 +163,18 @@ impl Trial {
 
     /// Brings the cluster to rest, prints what the clients met, and returns every violation.
     pub async fn finish(&mut self) -> Vec<String> {
+        if let Some(visitor) = &mut self.visitor {
+            visitor.see_off(&mut self.saboteur.cluster).await;
+        }
         urging(&self.occasional, self.occasional.demand_progress(1)).await;
         self.frequent.stop().await;
         self.occasional.stop().await;
         eprintln!("{}", summary([self.frequent.records(), self.occasional.records()].concat()));
         eprintln!("{} faults; the slowest recovery took {:.1?}", self.faults, self.slowest_recovery);
         if self.saboteur.cluster.has_standbys() {
-            let groups = self.saboteur.cluster.await_standbys().await;
-            eprintln!("the primaries are {:?}", Vec::from_iter(groups.iter().map(|group| &group.name)));
+            self.saboteur.cluster.await_standbys().await;
         }
+        eprintln!("{}", landmarks(&self.saboteur.cluster));
         self.saboteur.assert_none_has_exited();
         await_tidiness(&self.saboteur.cluster).await;
         let mut violations = self.violations();
@@ -181,8 +193,22 @@ impl Trial {
 async fn urging(load: &Load, wait: impl Future<Output = ()>) {
     let mut wait = std::pin::pin!(wait);
     while tokio::time::timeout(POLL, &mut wait).await.is_err() {
-        load.urge(|_| true);
+        load.urge();
     }
+}
+
+/// How often the daemons have logged each of the things that the faults are meant to bring about.
+fn landmarks(cluster: &Cluster) -> String {
+    let logs = cluster.processes().iter().map(|daemon| std::fs::read_to_string(cluster.log(&daemon.name)));
+    let logs: String = logs.flatten().collect();
+    let phrases = [
+        ("promotions", "change=Promote"),
+        ("reinstatements", "change=Reinstate"),
+        ("rewinds", "rewound the data"),
+        ("base backups", "copied the primary's data"),
+        ("cut-overs", "cut over transfer="),
+    ];
+    phrases.map(|(name, phrase)| format!("{} {name}", logs.matches(phrase).count())).join(", ")
 }
 
 /// One line for each workload.

@@ -1,9 +1,11 @@
 //! A proxy on loopback in front of each daemon, through which the others reach it until a partition comes between.
 
+use crate::cluster::entries;
 use crate::{Cluster, Process};
 use howdah_common::port::ReservedPort;
-use howdah_common::process::Pid;
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
+use std::path::Path;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -13,9 +15,13 @@ pub struct Network {
     _proxies: JoinSet<()>,
 }
 
-#[derive(Clone)]
+/// A connection's, from the caller to the callee.
+type Ports = (u16, u16);
+
 struct Partition {
     sides: [Vec<Process>; 2],
+    /// Each side's when it began. Looking them up one by one would stall every proxy for longer than a failure timeout.
+    first_connections: [HashSet<Ports>; 2],
     /// It breaks connections. Otherwise it holds their bytes back, and delivers them when it ends.
     resets: bool,
 }
@@ -50,7 +56,8 @@ impl Network {
 
     /// Cuts each daemon on one side off from those on the other. Clients still reach every coordinator.
     pub fn partition(&self, sides: [Vec<Process>; 2], resets: bool) {
-        self.partitions.send_modify(|partitions| partitions.push(Partition { sides, resets }));
+        let first_connections = sides.each_ref().map(|side| connections_of(side));
+        self.partitions.send_modify(|partitions| partitions.push(Partition { sides, first_connections, resets }));
     }
 
     pub fn heal(&self) {
@@ -87,26 +94,26 @@ async fn relay(mut caller: TcpStream, callee: Process, mut partitions: watch::Re
 }
 
 impl Partition {
-    /// Every daemon calls from the same address, so the caller is known by who owns its socket.
-    fn separates(&self, callee: &Process, ports: (u16, u16)) -> bool {
-        let side = self.sides.iter().position(|side| side.iter().any(|daemon| daemon.name == callee.name));
-        side.is_some_and(|side| {
-            socket_name(ports).is_some_and(|socket| self.sides[1 - side].iter().any(|it| owns(it.pid(), &socket)))
-        })
+    fn separates(&self, callee: &Process, ports: Ports) -> bool {
+        let Some(side) = self.sides.iter().position(|side| side.iter().any(|it| it.name == callee.name)) else {
+            return false;
+        };
+        match self.first_connections.iter().position(|connections| connections.contains(&ports)) {
+            Some(callers_side) => callers_side != side,
+            None => connections_of(&self.sides[1 - side]).contains(&ports),
+        }
     }
 }
 
-/// What `/proc` calls the socket that connects one port on loopback to another.
-fn socket_name((from, to): (u16, u16)) -> Option<String> {
-    let (table, from, to) =
-        (std::fs::read_to_string("/proc/net/tcp").ok()?, format!(":{from:04X}"), format!(":{to:04X}"));
-    table.lines().filter(|line| line.contains(&from)).find_map(|line| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        (fields[1].ends_with(&from) && fields[2].ends_with(&to)).then(|| format!("socket:[{}]", fields[9]))
-    })
-}
-
-fn owns(pid: Pid, socket: &str) -> bool {
-    let mut descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    descriptors.any(|descriptor| descriptor.path().read_link().is_ok_and(|target| target.as_os_str() == socket))
+/// Every daemon calls from the same address, so a caller is known by who owns its socket.
+fn connections_of(daemons: &[Process]) -> HashSet<Ports> {
+    let descriptors = daemons.iter().flat_map(|it| entries(Path::new(&format!("/proc/{}/fd", it.pid))));
+    let owned: HashSet<_> = descriptors.filter_map(|descriptor| descriptor.read_link().ok()).collect();
+    let port = |address: &str| u16::from_str_radix(address.rsplit(':').next()?, 16).ok();
+    let table = std::fs::read_to_string("/proc/net/tcp").expect("cannot list the sockets");
+    let connection = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().take(10).collect();
+        owned.contains(Path::new(&format!("socket:[{}]", fields[9]))).then(|| port(fields[1]).zip(port(fields[2])))?
+    };
+    table.lines().filter_map(connection).collect()
 }

@@ -76,6 +76,8 @@ pub struct Equipment {
     pub has_small_disks: bool,
     /// Its shards are moved and split meanwhile.
     pub has_moves: bool,
+    /// Further workers join and leave meanwhile. It needs moves.
+    pub has_visitors: bool,
 }
 
 const OF_ANY_DAEMON: [Harm; 4] = [Harm::Kill, Harm::Pause, Harm::Isolate, Harm::Split];
@@ -193,7 +195,7 @@ impl Trap {
 
     /// Whether the first daemon to reach the step stands in for the one that was chosen, which may seldom get there.
     pub fn takes_any_daemon(&self) -> bool {
-        MOVE_STEPS.contains(&self.step) || ["worker-before-forget", "worker-after-resolution"].contains(&self.step)
+        self.lure().is_some() || ["worker-before-forget", "worker-after-resolution"].contains(&self.step)
     }
 
     /// The workload that leads to the step, unless the frequent ones do.
