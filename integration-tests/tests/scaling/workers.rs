@@ -127,7 +127,11 @@ async fn a_worker_joins_with_everything_in_spite_of_crashes_and_leaves_again() {
     assert_eq!(admin.status().await.unwrap().workers[2].standing, "settling");
     reader.execute(&format!("{SPREAD}; SELECT sum(k) FROM spread; DROP TABLE spread")).await;
     reader.execute("ALTER TABLE local ADD later int; COMMIT").await;
-    admin.add_worker("worker-3").await.unwrap();
+    eventually("it has settled", async || {
+        ensure!(admin.status().await?.workers[2].standing == "active", "it has not");
+        Ok(())
+    })
+    .await;
 
     let (first, joiner) = (dump_behind(cluster, "worker-2").await, dump_behind(cluster, "worker-3").await);
     assert_eq!(first.iter().zip(&joiner).find(|(one, other)| one != other), None);
