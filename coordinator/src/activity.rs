@@ -77,8 +77,10 @@ pub async fn provide(executor: &mut Executor) -> SqlResult<()> {
     };
     // One that has yet to log in has no role.
     let described: Vec<_> = sessions.iter().filter(|session| !session.role.is_empty()).map(describe).collect();
-    let at_home = backends.iter().filter(|(group, _)| *group == GroupId::HOME);
-    let served: BTreeMap<_, _> = at_home.map(|(_, backend)| (backend.pid, backend.session)).collect();
+    let mut served = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for (group, backend) in &backends {
+        served.entry(group).or_default().insert(backend.pid, backend.session);
+    }
     let keep = Call::internal("SELECT howdah.keep_activity($1, $2, $3)").bind(json!(described)).bind(json!(served));
     executor.call(GroupId::HOME, keep.bind(executor.leases.handle.number)).await.map(drop)
 }

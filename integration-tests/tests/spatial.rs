@@ -34,6 +34,16 @@ async fn spatial_queries_use_the_index_and_the_cores() {
     both.execute(&load.replace("1, 4000)", &format!("1, {ZONES})")).replace("1, 400000)", &format!("1, {SITES})")))
         .await;
 
+    // The extension's own code reads the catalogs.
+    both.execute(
+        "DO $$ BEGIN ASSERT (SELECT count(*) FROM geometry_columns WHERE f_table_name = 'sites') = 1; END $$;
+         CREATE TABLE areas (id int); SELECT create_distributed_table('areas', 'id');
+         SELECT AddGeometryColumn('areas', 'shape', 4326, 'POLYGON', 2);
+         SELECT f_table_schema, f_table_name, Find_SRID('public', 'areas', 'shape') FROM geometry_columns;
+         SELECT DropGeometryColumn('areas', 'shape')",
+    )
+    .await;
+
     for sql in JOINS {
         let (plan, moved) = run(&mut both, sql).await;
         assert!(plan.contains("sites_geom_idx") && moved < SITES / 2, "{sql}\n{plan}");

@@ -29,6 +29,10 @@ pub enum Provision {
     /// The size of each database outside the home group.
     Databases,
     Figures(Figures),
+    /// The locks outside the home group.
+    Locks,
+    /// The rows of this view, which code names and only the planner can filter. They cannot be provided.
+    Unfiltered(String),
     /// A new exported snapshot of every group.
     Snapshot,
     /// The outcome of `run_command_on_workers` with these arguments, which are SQL.
@@ -99,6 +103,8 @@ impl Provision {
             Provision::Files { with_copies: true } => "copies",
             Provision::Databases => "databases",
             Provision::Figures(figures) => &figures.catalog,
+            Provision::Locks => "locks",
+            Provision::Unfiltered(view) => view,
             Provision::Snapshot => "snapshot",
             Provision::Command(_) => "commands",
             Provision::RestorePoint(_) => "restore_points",
@@ -126,7 +132,7 @@ pub(crate) fn is_activity(relation: &Relation) -> bool {
     ["citus_stat_activity", "citus_lock_waits", "pg_cursors", "pg_prepared_statements"]
         .iter()
         .any(|name| uses(relation, name))
-        || hiding::is_catalog(relation) && relation.name == "pg_stat_activity"
+        || hiding::is_catalog(relation) && ["pg_stat_activity", "pg_locks"].contains(&&*relation.name)
 }
 
 /// What a built-in function needs that answers for one group only. The function of its name in the schema `howdah` takes
@@ -203,6 +209,7 @@ fn needed(query: &Query) -> Result<Vec<Provision>, PlanError> {
     for (item, table) in query.tables() {
         let relation = table.relation;
         all.extend(NEEDS.iter().filter(|(name, _)| uses(relation, name)).flat_map(|(_, needs)| needs.to_vec()));
+        all.extend((relation.disguise.is_some() && relation.name == "pg_locks").then_some(Provision::Locks));
         if let Some(disguise) = relation.disguise.as_ref().filter(|_| query.has_shards()) {
             let is_wanted = |it: &Figures| it.columns.iter().any(|name| is_read(query, item, table, name));
             all.extend(disguise.figures.clone().filter(is_wanted).map(Provision::Figures));

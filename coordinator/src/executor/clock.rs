@@ -16,7 +16,7 @@ const EPOCH: u64 = 946_684_800_000_000;
 const NOW: &str = "SELECT pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.now()), 'hex')";
 const SET_CLOCK: &str = "SELECT pg_catalog.set_config('howdah.clock', $1, true)";
 const INTRODUCE: &str = "SELECT howdah.introduce($1, $2, true)";
-const INTRODUCE_FOR_GOOD: &str = "SELECT howdah.introduce_for_good($1, $2)";
+const INTRODUCE_FOR_GOOD: &str = "SELECT howdah.introduce($1, $2, false)";
 
 #[derive(Default)]
 pub struct TransactionClock {

@@ -4,7 +4,7 @@ use super::calls::{other_groups, unexpected};
 use super::{restore_point, scaling, worker_command};
 use crate::executor::{Call, Executor, Formats, Origin, Work, statement};
 use howdah_common::catalog::Distribution;
-use howdah_common::error::SqlResult;
+use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
 use howdah_common::quote;
 use howdah_common::roster::Standing;
@@ -33,6 +33,15 @@ pub async fn provide_metadata(
             ),
             Provision::Databases => {
                 ("provide", listed(gather(executor, &other_groups(executor), question("report_databases()")).await?))
+            }
+            Provision::Locks => {
+                ("provide", json!(gather(executor, &other_groups(executor), question("report_locks()")).await?))
+            }
+            Provision::Unfiltered(view) => {
+                return Err(SqlError::unsupported(
+                    format!("a function or DO block cannot use view \"{view}\", which needs a catalog itself"),
+                    "Make the view do without the catalog's system columns, key and row type.",
+                ));
             }
             Provision::Figures(figures) => {
                 let columns = quote::array(figures.columns.iter().map(|name| Some(name.as_str())));

@@ -4,10 +4,10 @@ use super::calls::{ask_home, call_others, keyed};
 use crate::executor::{Call, Executor};
 use howdah_common::error::SqlResult;
 
-const SURVEY: &str = "SELECT howdah.survey_roles()";
+const SURVEY: &str = "SELECT howdah.survey_roles() FROM pg_catalog.set_config('howdah.is_surveyed', 'on', true)";
 /// A transaction that has no id has changed nothing, whatever others have committed meanwhile.
-const SURVEY_IF_WRITTEN: &str =
-    "SELECT howdah.survey_roles() WHERE pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL";
+const SURVEY_IF_WRITTEN: &str = "SELECT CASE WHEN pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL \
+    THEN howdah.survey_roles() END FROM pg_catalog.set_config('howdah.is_surveyed', '', true)";
 
 /// Precedes code that may change roles, in its transaction.
 pub async fn survey_roles(executor: &mut Executor) -> SqlResult<()> {

@@ -9,7 +9,7 @@ use howdah_common::quote;
 use pg_query::NodeEnum;
 use std::collections::BTreeMap;
 
-const LIST: &str = "SELECT name, statement FROM pg_catalog.pg_prepared_statement() WHERE from_sql";
+const LIST: &str = "SELECT name, howdah.as_given(statement) FROM pg_catalog.pg_prepared_statement() WHERE from_sql";
 
 impl Session {
     /// Precedes a use of this name, unless the client itself has prepared it. An empty one stands for all.

@@ -10,6 +10,8 @@ use howdah_planner::{Needs, Statement};
 use pg_query::protobuf::DoStmt;
 use serde::Deserialize;
 
+const DESCRIBE: &str = "SELECT howdah.describe_block($1, $2, howdah.search_path())";
+
 /// What `howdah.describe_block` returns.
 #[derive(Deserialize)]
 struct Described {
@@ -28,16 +30,10 @@ impl Session {
 
     /// Provides what the block needs. Returns it as it is to run, unless that is as it was written.
     async fn ready_block(&mut self, block: &DoStmt) -> SqlResult<Option<Statement>> {
-        let given: Vec<_> = options(&block.args).collect();
-        let ([("as", Some(given))] | [("as", Some(given)), ("language", _)] | [("language", _), ("as", Some(given))]) =
-            &given[..]
-        else {
-            return Ok(None);
-        };
-        if options(&block.args).any(|(name, value)| name == "language" && value.as_deref() != Some("plpgsql")) {
-            return Ok(None);
-        }
-        let describe = Call::new(Origin::Planning, "SELECT howdah.describe_block($1)").bind(given);
+        let option = |wanted| options(&block.args).find(|(name, _)| *name == wanted).and_then(|(_, value)| value);
+        let Some(given) = option("as") else { return Ok(None) };
+        let language = option("language").unwrap_or_else(|| "plpgsql".into());
+        let describe = Call::new(Origin::Planning, DESCRIBE).bind(&given).bind(language);
         let reply = self.executor.call(GroupId::HOME, describe).await?;
         let Described { body, needs } = serde_json::from_str(reply.value())
             .map_err(|error| SqlError::raised(SqlState::INTERNAL_ERROR, format!("a block is unreadable: {error}")))?;
@@ -48,7 +44,7 @@ impl Session {
             activity::provide(&mut self.executor).await?;
         }
         schema::provide_metadata(&mut self.executor, &needs.provisions, &[], true).await?;
-        if body == *given {
+        if body == given {
             return Ok(None);
         }
         // The checks that read a block's text expect its words as they were written, which other quotes could escape.

@@ -9,10 +9,44 @@ use howdah_common::ids::GroupId;
 use howdah_common::quote;
 use howdah_planner::Statement;
 use pg_query::NodeEnum;
-use pg_query::protobuf::{ConstraintsSetStmt, TransactionStmtKind};
+use pg_query::protobuf::ConstraintsSetStmt;
 use serde_json::json;
 
 const FIND: &str = "howdah.find_constraints($1, pg_catalog.current_schemas(true), $2)";
+
+/// The commands that wait for a statement which takes a snapshot anyway.
+#[derive(Default)]
+pub struct PostponedModes(Vec<Postponed>);
+
+/// Each depth is a number of savepoints.
+struct Postponed {
+    sql: String,
+    given_at: usize,
+    applied_at: Option<usize>,
+}
+
+impl PostponedModes {
+    pub fn are_waiting(&self) -> bool {
+        self.0.last().is_some_and(|mode| mode.applied_at.is_none())
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// `depth` savepoints are left.
+    pub fn note_release(&mut self, depth: usize) {
+        for mode in &mut self.0 {
+            (mode.given_at, mode.applied_at) = (mode.given_at.min(depth), mode.applied_at.map(|at| at.min(depth)));
+        }
+    }
+
+    /// One that was given before the savepoint and applied after it has been undone, and waits again.
+    pub fn note_rollback(&mut self, depth: usize) {
+        self.0.retain(|mode| mode.given_at < depth);
+        self.0.iter_mut().for_each(|mode| mode.applied_at = mode.applied_at.filter(|&at| at < depth));
+    }
+}
 
 impl Session {
     pub(super) async fn set_constraints(
@@ -24,8 +58,8 @@ impl Session {
         let is_named = !set.constraints.is_empty();
         let sql = if is_named { self.call_for(set).await? } else { statement.text.clone() };
         // Naming constraints takes a query, and so a snapshot. With nothing written there is nothing to check yet.
-        if (is_named || !self.postponed_modes.is_empty()) && self.executor.transaction.is_open() {
-            self.postponed_modes.push(sql);
+        if (is_named || self.postponed_modes.are_waiting()) && self.executor.transaction.is_open() {
+            self.postponed_modes.0.push(Postponed { sql, given_at: self.executor.savepoints(), applied_at: None });
             if !self.executor.transaction.has_only_read() {
                 self.add_postponed_modes().await?;
             }
@@ -40,10 +74,7 @@ impl Session {
         use NodeEnum::*;
         match &next.body {
             Body::Utility(statement) => match &statement.node {
-                VariableSetStmt(_) | VariableShowStmt(_) | LockStmt(_) | ConstraintsSetStmt(_) => Ok(()),
-                TransactionStmt(control) if control.savepoint_name.is_empty() => Ok(()),
-                TransactionStmt(control) if control.kind() == TransactionStmtKind::TransStmtRollbackTo => {
-                    self.postponed_modes.clear();
+                VariableSetStmt(_) | VariableShowStmt(_) | LockStmt(_) | ConstraintsSetStmt(_) | TransactionStmt(_) => {
                     Ok(())
                 }
                 _ => self.add_postponed_modes().await,
@@ -58,8 +89,9 @@ impl Session {
             self.executor.fix_snapshot(&[Work::new(GroupId::HOME, Origin::Internal, Vec::new())]).await?;
         }
         let was_under_way = self.executor.is_under_way();
-        for sql in std::mem::take(&mut self.postponed_modes) {
-            self.executor.add_mode(sql).await?;
+        for mode in self.postponed_modes.0.iter_mut().filter(|mode| mode.applied_at.is_none()) {
+            mode.applied_at = Some(self.executor.savepoints());
+            self.executor.add_mode(mode.sql.clone()).await?;
         }
         if !was_under_way {
             self.executor.allow_replanning();

@@ -57,12 +57,14 @@ impl Session {
             Kind::TransStmtRelease => {
                 self.require_explicit_block("RELEASE SAVEPOINT")?;
                 self.executor.release_savepoint(name).await?;
+                self.postponed_modes.note_release(self.executor.savepoints());
                 self.inherit_portals();
                 Ok("RELEASE")
             }
             Kind::TransStmtRollbackTo => {
                 self.require_explicit_block("ROLLBACK TO SAVEPOINT")?;
                 self.executor.roll_back_to(name).await?;
+                self.postponed_modes.note_rollback(self.executor.savepoints());
                 self.drop_undone_portals();
                 Ok("ROLLBACK")
             }

@@ -121,7 +121,7 @@ impl Session {
         if self.executor.transaction.has_failed && !portal.prepared.ends_failure() {
             return Err(failed_transaction());
         }
-        if !self.postponed_modes.is_empty() {
+        if self.postponed_modes.are_waiting() {
             Box::pin(self.apply_postponed_modes(&portal.prepared)).await?;
         }
         if self.read_back.may_lack_names {
@@ -171,10 +171,8 @@ impl Session {
             NodeEnum::ClosePortalStmt(close) => self.close_cursor(&close.portalname).await?,
             NodeEnum::ExplainStmt(explain) => self.explain(explain, statement, portal, manner).await?,
             NodeEnum::CopyStmt(copy) => self.copy(copy, statement, portal).await?,
-            NodeEnum::VariableShowStmt(show) if self.show_assigned(&show.name, portal, manner) => "SHOW".into(),
-            NodeEnum::VariableShowStmt(_) | NodeEnum::NotifyStmt(_) => {
-                self.relay_home(Origin::ClientControl, portal, manner).await?
-            }
+            NodeEnum::VariableShowStmt(show) => self.show_setting(&show.name, portal, manner).await?,
+            NodeEnum::NotifyStmt(_) => self.relay_home(Origin::ClientControl, portal, manner).await?,
             NodeEnum::ListenStmt(_) | NodeEnum::UnlistenStmt(_) => {
                 self.listening.may_have_changed = true;
                 self.relay_home(Origin::ClientControl, portal, manner).await?

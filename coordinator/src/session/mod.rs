@@ -84,7 +84,7 @@ struct Session {
     listening: listening::Listening,
     read_back: read_back::ReadBack,
     /// What `SET CONSTRAINTS` has left for the transaction's next query.
-    postponed_modes: Vec<String>,
+    postponed_modes: constraints::PostponedModes,
 }
 
 /// Runs a session for a client that has just been authenticated.
@@ -105,7 +105,7 @@ pub async fn serve(coordinator: Arc<Coordinator>, stream: Box<dyn Stream>, login
         examples: Vec::new(),
         listening: Default::default(),
         read_back: Default::default(),
-        postponed_modes: Vec::new(),
+        postponed_modes: Default::default(),
     };
     let handle = &session.executor.leases.handle;
     handle.activity.lock().address = login.address;

@@ -112,22 +112,33 @@ impl Session {
         self.executor.call_each(others.map(|group| (group, reload.clone())).collect()).await.map(drop)
     }
 
-    /// Answers `SHOW` if the home group's value is not the session's. Returns whether it has.
-    pub(super) fn show_assigned(&mut self, name: &str, portal: &Portal, manner: Manner) -> bool {
-        let Some(value) =
-            self.executor.settings.assignment(FORCED).filter(|_| name.eq_ignore_ascii_case(FORCED)).cloned()
-        else {
-            return false;
+    /// Answers `SHOW`. The home group's value of one setting is not the session's.
+    pub(super) async fn show_setting(&mut self, name: &str, portal: &Portal, manner: Manner) -> SqlResult<String> {
+        let rows = match self.executor.settings.assignment(FORCED).cloned() {
+            Some(value) if name.eq_ignore_ascii_case(FORCED) => vec![vec![Some(value)]],
+            Some(value) if name.eq_ignore_ascii_case("all") => {
+                let mut rows =
+                    self.executor.call(GroupId::HOME, Call::new(Origin::ClientControl, "SHOW ALL")).await?.rows;
+                if let Some([_, shown, _]) =
+                    rows.iter_mut().find(|row| row[0].as_deref() == Some(FORCED)).map(Vec::as_mut_slice)
+                {
+                    *shown = Some(value);
+                }
+                rows
+            }
+            _ => return self.relay_home(Origin::ClientControl, portal, manner).await,
         };
         let unsent = &mut self.executor.client().unsent;
         if let Some(columns) = portal.prepared.columns.as_ref().filter(|_| manner.describes) {
             columns.encode(&portal.formats, unsent);
         }
-        frame::write(unsent, backend::DATA_ROW, |body| {
-            body.put_u16(1);
-            frame::put_value(body, Some(value.as_bytes()));
-        });
-        true
+        for row in rows {
+            frame::write(unsent, backend::DATA_ROW, |body| {
+                body.put_u16(row.len() as u16);
+                row.iter().for_each(|value| frame::put_value(body, value.as_deref().map(str::as_bytes)));
+            });
+        }
+        Ok("SHOW".into())
     }
 
     /// `sql` resets the settings of the home connection.

@@ -59,6 +59,10 @@ impl Executor {
         Ok(())
     }
 
+    pub fn savepoints(&self) -> usize {
+        self.transaction.history.iter().filter(|milestone| matches!(milestone, Milestone::Savepoint(_))).count()
+    }
+
     /// How many savepoints and modes the transaction has.
     pub fn milestones(&self) -> usize {
         self.transaction.history.len()

@@ -37,7 +37,8 @@ TABLE found;
 TABLE listed;
 TABLE listing;
 SELECT pg_get_viewdef('listing'), pg_get_viewdef('listing_too');
-DO $$ DECLARE query text := 'SELECT relname FROM pg_class'; BEGIN EXECUTE 'CREATE VIEW apart AS ' || query; END $$; -- refused
+DO $$ DECLARE query text := 'SELECT relname FROM pg_class'; BEGIN EXECUTE 'CREATE VIEW apart AS ' || query; END $$;
+SELECT pg_get_viewdef('apart');
 DO $$ BEGIN PERFORM xmin FROM pg_class; END $$; -- refused
 DO $$ BEGIN PERFORM relname FROM pg_class GROUP BY oid; END $$; -- refused
 DO $$ BEGIN PERFORM missing FROM pg_class; END $$; -- fails

@@ -15,6 +15,7 @@ async fn code_sees_one_server() {
     let mut differences = run_script(&twins, "catalogs", include_str!("catalogs.sql"), Protocol::Simple).await;
     differences.extend(run_script(&twins, "code", include_str!("code.sql"), Protocol::Extended).await);
     differences.extend(run_script(&twins, "triggers", include_str!("triggers.sql"), Protocol::Simple).await);
+    differences.extend(run_script(&twins, "reaches", include_str!("reaches.sql"), Protocol::Extended).await);
     let mut databases = vec!["catalogs", "code", "triggers"];
     if twins.oracle.connect().await.value("SELECT current_setting('server_version_num')::int >= 180000").await == "t" {
         differences.extend(run_script(&twins, "newest", include_str!("newest.sql"), Protocol::Simple).await);
@@ -26,6 +27,18 @@ async fn code_sees_one_server() {
     }
     a_statement_that_is_run_again_sends_its_notices_once(&twins).await;
     loads::check(&twins).await;
+    for url in [twins.cluster.url(), twins.oracle.url()] {
+        modes_show_and_take_no_snapshot(&url_of_database(url, "reaches")).await;
+    }
+}
+
+async fn modes_show_and_take_no_snapshot(url: &str) {
+    let (mut reader, mut writer) = (Connection::open(url).await.unwrap(), Connection::open(url).await.unwrap());
+    reader.execute("SET synchronous_commit = off").await;
+    assert!(reader.execute("SHOW ALL").await.lines().iter().any(|line| line.starts_with("synchronous_commit|off|")));
+    reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SET CONSTRAINTS once DEFERRED; SAVEPOINT s").await;
+    writer.execute("UPDATE orders SET pg_type = 'later'").await;
+    assert_eq!(reader.value("SELECT DISTINCT pg_type FROM orders").await, "later");
 }
 
 async fn a_statement_that_is_run_again_sends_its_notices_once(twins: &Twins) {

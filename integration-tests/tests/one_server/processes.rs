@@ -34,6 +34,11 @@ pub async fn check(cluster: &Cluster) {
                 format!("{holding}|idle in transaction|Client|{{}}|127.0.0.1|t"),
             ];
             assert_eq!(admin.execute(listed).await.lines(), expected);
+            let blocked = "SELECT w.pid, h.pid, w.mode FROM pg_locks w JOIN pg_locks h USING (transactionid)
+                           WHERE h.granted AND NOT w.granted";
+            assert_eq!(admin.execute(blocked).await.lines(), [format!("{waiting}|{holding}|ShareLock")]);
+            let on_table = format!("SELECT mode FROM pg_locks WHERE relation = 't'::regclass AND pid = {holding}");
+            assert_eq!(admin.execute(&on_table).await.lines(), ["RowExclusiveLock"]);
             admin.value(&format!("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE query = '{update}'")).await
         };
         let (failure, was_sent) = tokio::join!(waiter.error(&update), cancel);

@@ -1,7 +1,7 @@
 -- The views of the cluster's sessions. A coordinator gathers their rows for each statement that reads them.
 
 -- The client can read the setting, so other roles' statements are taken out first, by pg_stat_activity's rule.
--- `backends` has the session that each of this group's serves, by its process id. `own` is this one's.
+-- `backends` has the session that each backend serves, by its group and its process id. `own` is this one's.
 CREATE FUNCTION howdah.keep_activity(sessions jsonb, backends jsonb, own int) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -10,7 +10,8 @@ BEGIN
              ELSE session - '{address,port,connected,transaction_start,query_start,state_change,state,wait}'::text[]
                  || '{"query": "<insufficient privilege>"}' END), '[]')::text, true)
     FROM jsonb_array_elements(sessions) session LEFT JOIN pg_roles r ON r.rolname = session ->> 'role';
-    PERFORM howdah.provide('backends', backends || jsonb_build_object(pg_backend_pid(), own));
+    PERFORM howdah.provide('backends', coalesce(backends -> '1', '{}') || jsonb_build_object(pg_backend_pid(), own)),
+            howdah.provide('groups_backends', backends);
 END $$;
 
 CREATE FUNCTION howdah.time_of(microseconds bigint) RETURNS timestamptz LANGUAGE sql IMMUTABLE

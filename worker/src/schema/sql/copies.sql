@@ -60,7 +60,7 @@ BEGIN
     p.oid := coalesce(copy, pg_nextoid('pg_proc', 'oid', 'pg_proc_oid_index'));
     p.pronamespace := to_regnamespace(schema);
     IF body <> '' THEN
-        p.prosrc := howdah.as_run(body);
+        p.prosrc := howdah.function_as_run((SELECT o FROM pg_proc o WHERE oid = original), body);
         p.prosqlbody := NULL;
     END IF;
     DELETE FROM pg_proc WHERE oid = copy;

@@ -67,11 +67,12 @@ RETURN CASE
     WHEN (name, (a).attname) = ('pg_settings', 'setting') THEN
         $sql$CASE WHEN name OPERATOR(pg_catalog.=) 'synchronous_commit' THEN howdah.current_setting(name) ELSE setting END$sql$
     WHEN (name, (a).attname) = ('pg_proc', 'prosrc') THEN 'howdah.as_given(prosrc)'
-    WHEN (a).attname = 'pid' AND howdah.lists_backends(name) THEN $sql$coalesce(CAST(pg_catalog.jsonb_extract_path_text($sql$
+    WHEN (a).attname = 'pid' AND howdah.lists_backends(name) AND name <> 'pg_locks' THEN $sql$coalesce(CAST(pg_catalog.jsonb_extract_path_text($sql$
         || $sql$(SELECT howdah.provided_if_any('backends')), CAST(pid AS pg_catalog.text)) AS pg_catalog.int4), pid)$sql$
     WHEN figures -> 'columns' ? (a).attname THEN format(
         'coalesce(CAST(pg_catalog.jsonb_extract_path_text((SELECT howdah.provided_if_any(%L)), '
-        'CAST(%s AS pg_catalog.text), %L) AS %s), %3$s)',
+        'CAST(%s AS pg_catalog.text), %L) AS %s), '
+        'CASE WHEN (SELECT howdah.has_figures(%1$L)) OR howdah.check_is_whole(%2$s) THEN %3$s END)',
         name, figures ->> 'id', (a).attname, howdah.qualified_type_name((a).atttypid)) END;
 
 -- What is read in place of a catalog that lacks rows. A shell's own statistics date from before it was emptied.
@@ -79,6 +80,7 @@ CREATE FUNCTION howdah.completed_catalog(catalog oid, name name) RETURNS text LA
 BEGIN
     RETURN CASE name
         WHEN 'pg_stat_activity' THEN 'howdah.session_activity() AS pg_stat_activity'
+        WHEN 'pg_locks' THEN 'howdah.session_locks() AS pg_locks'
         WHEN 'pg_stats' THEN (
             SELECT format($sql$(SELECT * FROM pg_catalog.pg_stats
                                 WHERE NOT howdah.is_distributed(howdah.find(pg_catalog.format('%%I.%%I', schemaname, tablename)))

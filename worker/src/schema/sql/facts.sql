@@ -15,12 +15,12 @@ RETURN function.oid >= 16384 AND function.provolatile <> 'i'
 CREATE FUNCTION howdah.source_of(p pg_proc) RETURNS text LANGUAGE sql STABLE
 RETURN concat_ws(E';\n', coalesce(pg_get_function_sqlbody((p).oid), (p).prosrc), pg_get_expr((p).proargdefaults, 0));
 
--- The functions that a source seems to call, but for built-in ones and what stand_ins.sql has put in.
+-- The functions that a source seems to call, but for built-in ones and what rewriting.sql has put in.
 CREATE FUNCTION howdah.seemingly_called(source text) RETURNS SETOF oid LANGUAGE sql STABLE BEGIN ATOMIC
     SELECT p.oid FROM regexp_matches(source, '(\w+)"?\s*\(', 'g') word, pg_proc p
     WHERE p.proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) AND p.oid >= 16384
       AND NOT starts_with(p.pronamespace::regnamespace::text, 'howdah_shard_')
-      AND (p.pronamespace <> 'howdah'::regnamespace OR p.proname <> 'check_roles_untouched'
+      AND (p.pronamespace <> 'howdah'::regnamespace OR p.proname !~ '^(dynamic_sql|search_path|check_roles_watched|shown_(settings|durability))$'
            AND NOT EXISTS (SELECT FROM pg_proc WHERE proname = p.proname AND oid < 16384));
 END;
 
@@ -91,7 +91,7 @@ BEGIN
         'changes_schema', bodies <> '' AND howdah.may_change_schema(bodies),
         'changes_indexes', EXISTS (SELECT FROM unnest(opaque) f WHERE howdah.local_result('function', f) -> 'changes_indexes' = 'true'),
         'uses_sequences', source ~* '(next|curr|set|last)val',
-        'needs', CASE WHEN bodies <> '' THEN howdah.needs_of(bodies) END,
+        'needs', CASE WHEN bodies <> '' THEN howdah.needs_of_code(source) WHEN source LIKE '%howdah.%' THEN howdah.needs_of(source) END,
         'settings', settings);
 END $$;
 
@@ -284,7 +284,7 @@ BEGIN
             (SELECT ',nextval' FROM pg_attribute WHERE attrelid = ANY (writes) AND attidentity <> '' LIMIT 1)),
             howdah.relations_read_clock(writes, CASE c.relkind WHEN 'v' THEN '{check,trigger,default}'::text[]
                                                                ELSE '{check,trigger}' END)),
-        'view', CASE WHEN c.oid = ANY (views) THEN howdah.view_facts(c, reads, pg_get_viewdef(c.oid)) END);
+        'view', CASE WHEN c.oid = ANY (views) THEN howdah.view_facts(c, reads, howdah.pg_get_viewdef(c.oid)) END);
 END $$;
 
 -- NULL unless the type is composite.

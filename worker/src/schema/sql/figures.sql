@@ -97,6 +97,20 @@ BEGIN
     JOIN LATERAL howdah.stored_parts(howdah.find(f.shell)) p USING (part) WHERE p.id IS NOT NULL;
 END $$;
 
+-- Whether a catalog's figures were provided, or need not be.
+CREATE FUNCTION howdah.has_figures(topic text) RETURNS boolean LANGUAGE sql STABLE
+RETURN coalesce(current_setting('howdah.provided_' || topic, true) <> '', false) OR NOT EXISTS (SELECT FROM howdah.tables);
+
+-- Refuses unless this group's own figures are all that a relation has.
+CREATE FUNCTION howdah.check_is_whole(relation oid) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF relation >= 16384 AND (howdah.is_distributed(howdah.relation_of('pg_class', relation)) OR NOT howdah.is_home()) THEN
+        PERFORM howdah.refuse_unprovided();
+    END IF;
+    RETURN true;
+END $$;
+
 -- The bytes in those parts of a relation whose names match a pattern. NULL unless it has shards.
 CREATE FUNCTION howdah.size_of_parts(files jsonb, relation oid, pattern text) RETURNS bigint LANGUAGE sql STABLE
 RETURN CASE WHEN files ? relation::text THEN (
@@ -111,7 +125,7 @@ CREATE FUNCTION howdah.databases() RETURNS jsonb LANGUAGE sql STABLE RETURN howd
 CREATE FUNCTION howdah.measurable(files jsonb, relation regclass) RETURNS regclass
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM howdah.provided('files') WHERE files IS NULL AND howdah.is_distributed(howdah.relation_of('pg_class', relation));
+    PERFORM howdah.check_is_whole(relation) WHERE files IS NULL;
     RETURN relation;
 END $$;
 

@@ -9,7 +9,8 @@ DECLARE
     reads oid[] := ARRAY(SELECT unnest(howdah.reached(named, false)) FROM howdah.named_by_rules(c.oid) named);
     rules oid[] := ARRAY(SELECT oid FROM pg_rewrite WHERE ev_class = ANY (c.oid || reads));
 BEGIN
-    IF NOT EXISTS (SELECT FROM unnest(reads) relation WHERE howdah.is_distributed(relation)) THEN
+    IF NOT EXISTS (SELECT FROM unnest(reads) relation WHERE howdah.is_distributed(relation))
+        AND NOT howdah.read_catalogs(reads) AND (howdah.query_as_run(pg_get_viewdef(c.oid)) <> pg_get_viewdef(c.oid)) IS NOT TRUE THEN
         RETURN;
     END IF;
     role := nullif(pg_get_userbyid(c.relowner), current_user);

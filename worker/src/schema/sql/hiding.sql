@@ -66,7 +66,7 @@ RETURN CASE WHEN state = 'D' AND is_internal AND howdah.is_reference(relation) A
 -- read. PostgreSQL records no dependency on its own catalogs. Those that few roles may read need the owner's rights.
 CREATE FUNCTION howdah.read_catalogs(relations oid[]) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT bool_or(definition ~ '\m(pg_|citus_|howdah_|get_shard_id_)')
+    RETURN (SELECT bool_or(definition ~ '\m(pg_|citus_|howdah[_.]|get_shard_id_)')
                    AND (current_setting('is_superuser')::boolean
                         OR NOT bool_or(definition ~ '\mpg_(authid|statistic|largeobject|subscription|user_mapping)'))
             FROM pg_class, pg_get_viewdef(oid) definition WHERE oid = ANY (relations) AND oid >= 16384 AND relkind = 'v'
@@ -90,7 +90,7 @@ BEGIN
         GROUP BY c.oid
     LOOP
         EXECUTE format('CREATE OR REPLACE VIEW %s AS SELECT * FROM (%s) every_row WHERE (%s) IS NOT TRUE',
-                       view.name, replace(rtrim(pg_get_viewdef(view.name), ';'), 'p.prosrc', 'howdah.as_given(p.prosrc)'),
-                       view.is_hidden);
+                       view.name, regexp_replace(rtrim(pg_get_viewdef(view.name), ';'), 'p\.prosrc|pg_get_viewdef\(c\.oid\)',
+                                                 'howdah.as_given(\&)', 'g'), view.is_hidden);
     END LOOP;
 END $$;

@@ -131,6 +131,11 @@ BEGIN
         mode := split_part(mode, ' ', 2);
         PERFORM howdah.switch_mode(mode);
     END IF;
+    IF tag IN ('CREATE EXTENSION', 'ALTER EXTENSION') THEN
+        PERFORM howdah.rewrite_extensions(howdah.mode());
+    ELSIF tag LIKE '% MATERIALIZED VIEW' AND tag !~ '^(ALTER|DROP)' AND (mode = 'block' OR mode IS NULL AND depth > 1) THEN
+        PERFORM howdah.check_filling(objid) FROM pg_event_trigger_ddl_commands();
+    END IF;
     IF howdah.is_unwatched(mode) OR tag = 'REINDEX' OR tag = 'REFRESH MATERIALIZED VIEW' AND howdah.is_home() THEN
         RETURN;
     END IF;
@@ -144,6 +149,7 @@ BEGIN
             PERFORM howdah.refuse_hidden(object.identity);
         ELSIF starts_with(object.schema, 'pg_temp') THEN
             temporary := true;
+            PERFORM howdah.check_hides_no_catalog(object.relation);
         ELSE
             permanent := true;
             INSERT INTO howdah.journal (kind, relation)
@@ -156,8 +162,9 @@ BEGIN
                 PERFORM howdah.follow_at_once(object.relation) WHERE mode IN ('statement', 'block');
             END IF;
         END IF;
-        PERFORM howdah.check_names_no_stand_in(object.relation) WHERE object.kind IN ('v', 'm');
-        IF tag IN ('CREATE FUNCTION', 'CREATE PROCEDURE') THEN
+        IF object.command_tag = 'CREATE VIEW' THEN
+            PERFORM howdah.rewrite_view(object.relation, howdah.mode());
+        ELSIF tag IN ('CREATE FUNCTION', 'CREATE PROCEDURE') THEN
             PERFORM howdah.rewrite_function(object.objid, howdah.mode());
         ELSIF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN
             replacement := howdah.empty_definition(object.relation);

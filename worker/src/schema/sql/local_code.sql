@@ -197,7 +197,7 @@ BEGIN
         WHEN 'view' THEN (
             SELECT jsonb_build_object('definition', CASE
                        WHEN howdah.may_be_copied(c, array_remove(howdah.reached(c.oid, false), c.oid))
-                       THEN pg_get_viewdef(c.oid) END)
+                       THEN howdah.pg_get_viewdef(c.oid) END)
             FROM pg_class c WHERE c.oid = object)
         WHEN 'policy' THEN (
             SELECT jsonb_build_object('table', polrelid::regclass::text, 'using', pg_get_expr(polqual, polrelid),

@@ -1,21 +1,13 @@
 -- A session is one process to its client, whichever backends serve it. Its process id is the one that it was told at login.
 
 -- Precedes each task of a statement whose code may ask for the session's id or the statement's time. `statement` has
--- that time, for howdah.signed_times.
+-- that time, for howdah.signed_times. A procedure needs them beyond its first transaction.
 CREATE FUNCTION howdah.introduce(pid int, statement text, is_local boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM set_config('howdah.pid', pid::text, is_local), set_config('howdah.statement', statement, is_local),
             set_config('howdah.role_writes', howdah.role_writes()::text, is_local)
     WHERE current_setting('howdah.statement', true) IS DISTINCT FROM statement;
-END $$;
-
--- The same for the next transactions, which a procedure makes. The flush has them count changes to roles from 0.
-CREATE FUNCTION howdah.introduce_for_good(pid int, statement text) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    PERFORM howdah.introduce(pid, statement, false);
-    PERFORM set_config('howdah.role_writes', '0', false), pg_stat_force_next_flush();
 END $$;
 
 CREATE FUNCTION howdah.pg_backend_pid() RETURNS int
@@ -40,13 +32,26 @@ RETURN (SELECT sum(pg_stat_get_xact_tuples_inserted(catalog) + pg_stat_get_xact_
                    + pg_stat_get_xact_tuples_deleted(catalog))
         FROM unnest('{pg_authid,pg_auth_members,pg_database,pg_db_role_setting}'::regclass[]) catalog);
 
--- Follows dynamic SQL whose changes to roles could not be repeated in the other groups.
+CREATE FUNCTION howdah.refuse_role_change() RETURNS void LANGUAGE sql
+RETURN howdah.refuse('code cannot change roles on a shard, in a procedure that commits, or in a trigger that other code fires',
+                     'Change them in a statement of its own, or in a DO block.');
+
+-- Precedes each command on roles in rewritten code. Unless the coordinator is comparing surveys, or every group runs the
+-- code, this group alone would have the change.
+CREATE FUNCTION howdah.check_roles_watched() RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF current_setting('howdah.is_surveyed', true) IS DISTINCT FROM 'on' AND NOT howdah.is_unwatched(howdah.mode()) THEN
+        PERFORM howdah.refuse_role_change();
+    END IF;
+    RETURN true;
+END $$;
+
+-- Follows dynamic SQL on shards, which may be in a language that is not rewritten.
 CREATE FUNCTION howdah.check_roles_untouched() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF howdah.role_writes() > nullif(current_setting('howdah.role_writes', true), '')::bigint
         AND howdah.mode() IS DISTINCT FROM 'block' THEN
-        PERFORM howdah.refuse('dynamic SQL cannot change roles on a shard, or in a procedure that commits',
-                              'Change them in a statement of its own, or in a DO block.');
+        PERFORM howdah.refuse_role_change();
     END IF;
 END $$;
 

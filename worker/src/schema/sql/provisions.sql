@@ -10,13 +10,16 @@ END $$;
 CREATE FUNCTION howdah.provided_if_any(topic text) RETURNS jsonb LANGUAGE sql STABLE
 RETURN nullif(current_setting('howdah.provided_' || topic, true), '')::jsonb;
 
+CREATE FUNCTION howdah.refuse_unprovided() RETURNS void LANGUAGE sql
+RETURN howdah.refuse('the views and functions that describe the cluster cannot be used from inside a function',
+                     'Use them in a statement of its own.');
+
 CREATE FUNCTION howdah.provided(topic text) RETURNS jsonb LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     value jsonb := howdah.provided_if_any(topic);
 BEGIN
     IF value IS NULL THEN
-        PERFORM howdah.refuse('the views and functions that describe the cluster cannot be used from inside a function',
-                              'Use them in a statement of its own.');
+        PERFORM howdah.refuse_unprovided();
     END IF;
     RETURN value;
 END $$;

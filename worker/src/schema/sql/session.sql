@@ -60,6 +60,15 @@ RETURN coalesce(CASE WHEN lower(name) = 'synchronous_commit' AND current_setting
                      THEN nullif(current_setting('howdah.synchronous_commit', true), '') END,
                 current_setting(name, missing_ok));
 
+-- What rewritten code reads in place of SHOW.
+CREATE FUNCTION howdah.shown_settings() RETURNS TABLE (name text, setting text, description text) LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT name, howdah.current_setting(name), short_desc FROM pg_settings;
+END;
+
+CREATE FUNCTION howdah.shown_durability() RETURNS TABLE (synchronous_commit text) LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT howdah.current_setting('synchronous_commit');
+END;
+
 -- The named settings, and with `reads_all` every one that the session has assigned. It has no SET clause, which would
 -- hide the session's own search_path. A last row says that the connection listens.
 CREATE FUNCTION howdah.read_settings(names text[], reads_all boolean)

@@ -1,117 +1,43 @@
--- Makes functions and DO blocks see one server. The planner cannot see into them, so their source is rewritten: it reads
--- the views of disguises.sql, and calls the functions in the schema `howdah` that have the names of built-in ones.
---
--- PostgreSQL stores the rewritten source. Whatever shows it to a client undoes the changes.
+-- Makes functions, views and DO blocks see one server. They are stored as rewriting.sql makes them, and call the functions
+-- in the schema `howdah` that have the names of built-in ones. Whatever shows their source to a client undoes the changes.
 
-CREATE FUNCTION howdah.as_given(source text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN CASE WHEN strpos(source, 'howdah.') = 0 THEN source ELSE regexp_replace(
-    regexp_replace(source, '\( ?SELECT howdah\.(files|databases)\(\)[^)]*\), | PERFORM howdah\.check_roles_untouched\(\);', '', 'g'),
-    '(?:/\*(pg_catalog\.)\*/)?\mhowdah\.(?=pg_(?!notify)|statement_timestamp|set_config|"pg_)', '\1', 'gi') END;
-
-CREATE FUNCTION howdah.pg_get_functiondef(function oid) RETURNS text LANGUAGE sql STABLE
-RETURN howdah.as_given(pg_get_functiondef(function));
-
-CREATE FUNCTION howdah.pg_get_function_sqlbody(function oid) RETURNS text LANGUAGE sql STABLE
-RETURN howdah.as_given(pg_get_function_sqlbody(function));
-
-CREATE FUNCTION howdah.stand_in_for(name text) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN name ILIKE 'pg\_catalog.%' THEN format('/*%s*/howdah.%s', left(name, 11), substr(name, 12))
-            ELSE 'howdah.' || name END;
-
--- The arguments that a function's stand-in takes before the built-in one's. NULL if it has none.
-CREATE FUNCTION howdah.leading_arguments(function text) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN function ~ '^pg_(relation|table|indexes|total_relation)_size$' THEN '(SELECT howdah.files()), '
-            WHEN function = 'pg_database_size' THEN '(SELECT howdah.databases()), '
-            WHEN function IN ('pg_backend_pid', 'pg_blocking_pids', 'pg_cancel_backend', 'pg_terminate_backend', 'set_config',
-                              'pg_get_functiondef', 'pg_get_function_sqlbody', 'statement_timestamp') THEN '' END;
-
--- The source as it is to run. In one that has EXECUTE, strings count as code unless their statement takes them as data.
--- What DDL would store stays as it is.
-CREATE FUNCTION howdah.as_run(source text) RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $body$
-DECLARE
-    is_dynamic boolean := source ~* '\mexecute\M';
-    -- No transaction could hold its changes to roles until the other groups have made them.
-    checks_roles boolean := is_dynamic AND howdah.commits(source);
-    tokens text[];
-    token text;
-    word text;
-    previous text := ';';
-    -- The word that says what the statement does.
-    verb text;
-    -- Whether each open parenthesis, the innermost first, has reached a FROM list.
-    in_from boolean[] := '{false}';
-    -- The tag of the dollar-quoted string that is open.
-    open_tag text;
+CREATE FUNCTION howdah.check_exportable(is_catalog boolean) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF source !~* '\m(pg_|statement_timestamp|set_config)' AND NOT checks_roles THEN
-        RETURN source;
+    IF is_catalog THEN
+        PERFORM howdah.refuse('a whole catalog or database cannot be mapped to XML', 'Use query_to_xml, or map each schema of your own.');
     END IF;
-    -- A name takes an opening parenthesis with it, and set_config a first argument that is a constant.
-    tokens := ARRAY(SELECT hit[1] FROM regexp_matches(howdah.as_given(source), $re$(?i)--[^\n]*|/\*(?:[^*]|\*(?!/))*\*/|\s+$re$
-        || $re$|e'(?:[^'\\]|\\.|'')*'|'(?:[^']|'')*'|\$(?:[a-z_]\w*)?\$|(?:pg_catalog\.)?(?:\w+|"[^"]*")$re$
-        || $re$|(?:pg_catalog\.)?(?:pg_\w+|statement_timestamp|set_config)\s*\(|(?:pg_catalog\.)?set_config\s*\((?=\s*'[\w.]+'\s*,)\s*'[\w.]+'|.$re$,
-        'g') hit);
-    FOR position IN 1..cardinality(tokens) LOOP
-        token := tokens[position];
-        CONTINUE WHEN token ~ '^(\s|--|/\*)';
-        word := lower(regexp_replace(token, '^pg_catalog\.|"|(?<=\w)\s*\($', '', 'gi'));
-        IF token ~ '^\$.*\$$' THEN
-            open_tag := CASE WHEN open_tag IS NULL THEN token WHEN open_tag <> token THEN open_tag END;
-        ELSIF open_tag IS NOT NULL AND (NOT is_dynamic OR verb IN ('create', 'data')) THEN
-            CONTINUE;
-        ELSIF token ~* $$^e?'$$ THEN
-            IF token ~* '^e?''\s*(create(?!\s+temp\w*\s+table)|alter)\M' THEN
-                verb := 'create';
-            ELSIF is_dynamic AND coalesce(verb, '') NOT IN ('create', 'data') AND token !~ $$\\'$$ THEN
-                tokens[position] := format($$%s'%s'$$, substring(token FROM '^[eE]?'), replace(
-                    howdah.as_run(replace(substring(token FROM $$'(.*)'$$), $$''$$, $$'$$)), $$'$$, $$''$$));
-            END IF;
-        ELSIF word IN (';', 'loop', 'begin') OR word IN ('then', 'else') AND verb IS NULL THEN
-            IF word = ';' AND verb = 'execute' AND checks_roles AND open_tag IS NULL THEN
-                tokens[position] := '; PERFORM howdah.check_roles_untouched();';
-            END IF;
-            verb := CASE WHEN open_tag IS NOT NULL THEN verb END;
-            in_from := '{false}';
-        ELSIF word IN ('create', 'alter') THEN
-            verb := 'create';
-        ELSIF word = 'as' AND verb = 'create table' THEN
-            verb := 'data';
-        ELSIF word = 'table' AND verb = 'create' AND previous ~ '^(create|temp|temporary|unlogged)$' THEN
-            verb := 'create table';
-        ELSIF verb LIKE 'create%' OR previous = '.' THEN
-            NULL;
-        ELSIF word IN ('execute', 'insert', 'update', 'raise', 'perform', 'comment') THEN
-            verb := coalesce(verb, CASE word WHEN 'execute' THEN word ELSE 'data' END);
-            in_from[1] := false;
-        ELSIF token ~ '\(' AND token !~ '^"' THEN
-            IF token ~ '.\($' AND howdah.leading_arguments(word) IS NOT NULL THEN
-                tokens[position] := howdah.stand_in_for(token) || howdah.leading_arguments(word);
-            END IF;
-            in_from := (in_from[1] AND token = '(' AND previous IN ('from', 'join', ',', '(')) || in_from;
-        ELSIF word = ')' THEN
-            in_from := coalesce(nullif(in_from[2:], '{}'), '{false}');
-        ELSIF word = 'from' AND previous <> 'distinct' OR word = 'join' THEN
-            in_from[1] := true;
-        ELSIF word IN ('select', 'values', 'where', 'group', 'order', 'into', 'returning', 'then', 'union') THEN
-            in_from[1] := false;
-        ELSIF starts_with(word, 'pg_') AND in_from[1] AND previous IN ('from', 'join', ',', '(')
-            AND EXISTS (SELECT FROM howdah.disguises WHERE catalog = to_regclass(format('pg_catalog.%I', word))) THEN
-            tokens[position] := howdah.stand_in_for(token);
-        END IF;
-        previous := word;
-    END LOOP;
-    RETURN array_to_string(tokens, '');
-END $body$;
+    RETURN true;
+END $$;
+
+-- The stand-ins of the functions that print definitions, and of those that run queries.
+DO $$ BEGIN
+    EXECUTE (
+        SELECT string_agg(format(
+            'CREATE FUNCTION howdah.%I(%s) RETURNS %s LANGUAGE sql %s BEGIN ATOMIC SELECT %s; END',
+            proname, pg_get_function_arguments(oid), pg_get_function_result(oid), CASE WHEN provolatile <> 'v' THEN 'STABLE' END,
+            format(CASE
+                WHEN proname ~ '^pg_get_' THEN 'howdah.as_given(%s)'
+                WHEN proname ~ '^table_' THEN '%s WHERE howdah.check_exportable(howdah.is_disguised(howdah.name_of($1), '
+                    'ARRAY[(SELECT relnamespace::regnamespace::name FROM pg_class WHERE oid = $1)]))'
+                WHEN proname ~ '^schema_' THEN $sql$%s WHERE howdah.check_exportable($1 = 'pg_catalog' OR howdah.is_hidden($1))$sql$
+                WHEN proname ~ '^database_' THEN '%s WHERE howdah.check_exportable(true)'
+                ELSE '* FROM %s' END, call)), '; ')
+        FROM pg_proc, LATERAL (
+            SELECT format('pg_catalog.%I(%s)', proname, string_agg(format(
+                       CASE WHEN type = 'text'::regtype AND (proname ~ '^(query_|ts_stat)' AND n = 1 OR proname = 'ts_rewrite')
+                            THEN 'howdah.dynamic_sql($%s, howdah.search_path())' ELSE '$%s' END, n), ', ' ORDER BY n))
+            FROM unnest(proargtypes) WITH ORDINALITY argument (type, n)) c (call)
+        WHERE oid < 16384 AND proname ~ '^(pg_get_|ts_)|_to_xml' AND howdah.leading_arguments(proname, '{}') IS NOT NULL);
+END $$;
 
 -- Follows the command that defines a function.
 CREATE FUNCTION howdah.rewrite_function(function oid, mode text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     p pg_proc := (SELECT p FROM pg_proc p WHERE oid = function);
     given text := coalesce(pg_get_function_sqlbody(function), p.prosrc);
-    rewritten text := CASE WHEN p.prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('sql', 'plpgsql'))
-                           THEN howdah.as_run(given) END;
+    rewritten text := howdah.function_as_run(p, given);
 BEGIN
-    IF rewritten IS NULL OR rewritten = given THEN
+    IF rewritten = given THEN
         RETURN;
     ELSIF p.prosqlbody IS NULL THEN
         UPDATE pg_proc SET prosrc = rewritten WHERE oid = function;
@@ -122,24 +48,91 @@ BEGIN
     END IF;
 END $$;
 
--- Text that was rewritten as a query may yet end up in a view, which a dump would then show.
-CREATE FUNCTION howdah.check_names_no_stand_in(view oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION howdah.function_as_run(p pg_proc, body text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    language pg_language := (SELECT l FROM pg_language l WHERE oid = p.prolang);
 BEGIN
-    PERFORM howdah.refuse('a view cannot be put together from a query on the catalogs that its code keeps apart',
-                          'Write CREATE VIEW and its query in one string.')
-    FROM howdah.named_by_rules(view) named JOIN pg_class c ON c.oid = named WHERE relnamespace = 'howdah'::regnamespace;
+    IF language.lanname NOT IN ('sql', 'plpgsql') THEN
+        PERFORM howdah.check_reads_no_catalog(body) WHERE language.lanispl;
+    ELSIF howdah.may_need_rewriting(body) THEN
+        RETURN howdah.as_run(body, language.lanname, CASE WHEN p.prosqlbody IS NULL THEN howdah.declared_path(p) ELSE '{pg_catalog}' END);
+    END IF;
+    RETURN body;
+END $$;
+
+CREATE FUNCTION howdah.query_as_run(definition text) RETURNS text LANGUAGE sql STABLE
+RETURN howdah.as_run(definition, 'sql', '{pg_catalog}');
+
+-- Follows the command that defines a view, which keeps the dependencies that its user gave it. One that needs the
+-- catalog itself, for its system columns, its key or its row type, stays as it is.
+CREATE FUNCTION howdah.rewrite_view(view oid, mode text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    c pg_class := (SELECT c FROM pg_class c WHERE oid = view);
+    given text := pg_get_viewdef(view);
+    rewritten text := howdah.query_as_run(given);
+    rule oid;
+    dependencies pg_depend[];
+BEGIN
+    IF rewritten = given THEN
+        RETURN;
+    END IF;
+    rule := (SELECT oid FROM pg_rewrite WHERE ev_class = view AND ev_type = '1');
+    dependencies := ARRAY(SELECT d FROM pg_depend d WHERE (classid, objid) = ('pg_rewrite'::regclass, rule));
+    PERFORM howdah.switch_mode('reconcile');
+    PERFORM howdah.execute_as(c.relowner, format('CREATE OR REPLACE VIEW %s %s AS %s', view::regclass, howdah.view_options(c), rewritten));
+    IF howdah.pg_get_viewdef(view) <> howdah.as_given(given) THEN
+        RAISE invalid_object_definition;
+    END IF;
+    DELETE FROM pg_depend WHERE (classid, objid) = ('pg_rewrite'::regclass, rule);
+    INSERT INTO pg_depend SELECT * FROM unnest(dependencies);
+    PERFORM howdah.switch_mode(mode);
+EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported THEN
+    RETURN;
+END $$;
+
+-- Follows an extension's script.
+CREATE FUNCTION howdah.rewrite_extensions(mode text) RETURNS void LANGUAGE plpgsql SET check_function_bodies = off AS $$
+BEGIN
+    PERFORM howdah.rewrite_function(oid, mode) FROM (
+        SELECT p.oid FROM pg_proc p JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = ('pg_proc'::regclass, p.oid, 'e')
+        WHERE p.prolang NOT IN (12, 13) AND age(p.xmin) <= 0 AND strpos(p.prosrc, 'howdah.') = 0
+          AND (p.prosqlbody IS NOT NULL OR howdah.may_need_rewriting(p.prosrc)) OFFSET 0) functions;
+    PERFORM howdah.rewrite_view(ev_class, mode) FROM (
+        SELECT r.ev_class FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class AND c.relkind = 'v' AND r.ev_type = '1'
+        JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = ('pg_class'::regclass, c.oid, 'e') WHERE age(r.xmin) <= 0 OFFSET 0) views;
+END $$;
+
+-- Follows a command of a function or a DO block on a materialised view, whose query the planner has not seen.
+CREATE FUNCTION howdah.check_filling(view oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM howdah.refuse(format('a function or DO block cannot fill materialized view "%s", which reads the catalogs', relname),
+                          'Refresh it in a statement of its own, or make it read them through a view.')
+    FROM pg_class, pg_get_viewdef(oid) definition
+    WHERE oid = view AND relispopulated AND howdah.query_as_run(definition) ~ '\mhowdah\."?pg_';
+END $$;
+
+-- Stored code was rewritten when the name meant the catalog.
+CREATE FUNCTION howdah.check_hides_no_catalog(relation oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM howdah.refuse(format('a temporary relation cannot have the name of the catalog %s', relname), 'Give it another name.')
+    FROM pg_class WHERE oid = relation AND starts_with(relname, 'pg_') AND howdah.is_disguised(relname, '{pg_catalog}');
 END $$;
 
 -- The planner's struct `Needs` for rewritten source. What is provided ends with the transaction, so code that commits
--- gets none of it, and is refused where it would matter.
+-- gets none of it. Whatever finds that it lacks something refuses.
 CREATE FUNCTION howdah.needs_of(source text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
     used text[] := ARRAY(SELECT DISTINCT lower(hit[1]) FROM regexp_matches(source, '\mhowdah\."?(\w+)', 'g') hit);
-    reads_session boolean := used && '{pg_backend_pid,statement_timestamp,check_roles_untouched}';
+    is_dynamic boolean := used && '{dynamic_sql,query_to_xml,query_to_xml_and_xmlschema}';
+    reads_session boolean := is_dynamic OR used && '{pg_backend_pid,statement_timestamp}';
     provisions jsonb[] := '{}';
 BEGIN
     IF used = '{}' OR howdah.commits(source) THEN
         RETURN jsonb_build_object('session', reads_session, 'activity', false, 'provisions', provisions);
+    ELSIF is_dynamic THEN
+        used := used || ARRAY(
+            SELECT coalesce(substring(howdah.leading_arguments(lower(hit[1]), '{}') FROM 'howdah\.(\w+)'), lower(hit[1]))
+            FROM regexp_matches(source, '\m(pg_\w+)', 'gi') hit);
     END IF;
     IF EXISTS (SELECT FROM howdah.tables) THEN
         provisions := ARRAY(
@@ -149,22 +142,58 @@ BEGIN
             UNION ALL
             SELECT jsonb_build_object('Figures', disguise -> 'figures') FROM howdah.disguises
             WHERE disguise #>> '{figures,catalog}' = ANY (used)
-              AND (catalog <> 'pg_class'::regclass OR source ~* '\mrel(tuples|pages|all)'));
+              AND (catalog <> 'pg_class'::regclass OR source ~* '\mrel(tuples|pages|all)|\mselect\s+(\w+\.)?\*'));
     END IF;
     RETURN jsonb_build_object(
         'session', reads_session,
         'activity', used && '{pg_stat_activity,pg_blocking_pids,pg_cancel_backend,pg_terminate_backend}'
                     OR EXISTS (SELECT FROM unnest(used) name WHERE howdah.lists_backends(name)),
-        'provisions', provisions || ARRAY(SELECT jsonb '"Databases"' WHERE 'databases' = ANY (used)));
+        'provisions', provisions || ARRAY(SELECT jsonb '"Databases"' WHERE 'databases' = ANY (used)
+                                          UNION ALL SELECT '"Locks"' WHERE 'pg_locks' = ANY (used)));
+END $$;
+
+-- The same for code, with the views that it seems to name.
+CREATE FUNCTION howdah.needs_of_code(source text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    definitions text;
+    unfiltered name;
+    needs jsonb;
+BEGIN
+    -- Printing a view locks its tables, so only those that use a catalog or a stand-in are.
+    SELECT string_agg(definition, ''), min(relname) FILTER (WHERE howdah.query_as_run(definition) ~ '\mhowdah\."?pg_'
+                                                                AND strpos(definition, 'howdah.') = 0)
+    INTO definitions, unfiltered
+    FROM (SELECT DISTINCT below.oid, below.relname
+          FROM (SELECT DISTINCT coalesce(word[1], lower(word[2]))::name FROM regexp_matches(source, '"([^"]+)"|(\w+)', 'g') word) w (name)
+          JOIN pg_class named ON named.relname = w.name AND named.relkind = 'v' AND named.oid >= 16384
+               AND named.relnamespace <> 'pg_catalog'::regnamespace AND NOT howdah.is_hidden(named.relnamespace::regnamespace::text)
+          JOIN pg_class below ON below.oid = ANY (howdah.reached(named.oid, false)) AND below.relkind = 'v' AND below.oid >= 16384
+          WHERE EXISTS (SELECT FROM pg_rewrite, regexp_matches(ev_action::text, ':(?:relid|funcid) (\d+)', 'g') id
+                        WHERE ev_class = below.oid AND id[1]::oid IN (SELECT howdah.stand_ins()))) views,
+         pg_get_viewdef(oid) definition;
+    needs := howdah.needs_of(concat(source, ';', definitions));
+    RETURN CASE WHEN unfiltered IS NULL THEN needs
+                ELSE needs || jsonb_build_object('provisions', ARRAY[jsonb_build_object('Unfiltered', unfiltered)]) END;
+END $$;
+
+-- The catalogs that have views, those views, and the functions that stand in for built-in ones.
+CREATE FUNCTION howdah.stand_ins() RETURNS SETOF oid LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT unnest(ARRAY[catalog, to_regclass('howdah.' || howdah.name_of(catalog))::oid]) FROM howdah.disguises
+    UNION ALL
+    SELECT oid FROM pg_proc WHERE pronamespace = 'howdah'::regnamespace AND proname ~ '^(pg_|statement_timestamp|dynamic_sql|query_to)';
 END $$;
 
 -- The body of a DO block as it is to run, and what it and the functions that it seems to call need.
-CREATE FUNCTION howdah.describe_block(given text) RETURNS jsonb LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION howdah.describe_block(given text, language text, path name[]) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    body text := howdah.as_run(given);
+    body text := CASE language WHEN 'plpgsql' THEN howdah.as_run(given, language, path) ELSE given END;
     called text := howdah.sources(ARRAY(SELECT howdah.seemingly_called(given)));
 BEGIN
-    RETURN jsonb_build_object('body', body, 'needs', howdah.needs_of(concat(body, ';', called)));
+    PERFORM howdah.check_reads_no_catalog(given) WHERE language <> 'plpgsql';
+    RETURN jsonb_build_object('body', body, 'needs', howdah.needs_of_code(concat(body, ';', called)));
 END $$;
 
 -- PostgreSQL lists no custom settings, so this notes those whose names are computed, for howdah.read_settings.
