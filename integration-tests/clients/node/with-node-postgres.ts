@@ -1,5 +1,5 @@
 // node-postgres: a pool, named statements, portals and notifications.
-// It decodes each value as UTF-8, so of users' types it can read only enums in binary.
+// It decodes each value that it reads as UTF-8, so in binary it can read only those that hold no object id.
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
@@ -29,16 +29,42 @@ async function values(client: pg.PoolClient): Promise<void> {
   show([rows, types.rows]);
 }
 
+function words(...values: number[]): Buffer {
+  return Buffer.from(values.map((value) => value.toString(16).padStart(8, "0")).join(""), "hex");
+}
+
+function sized(value: Buffer): Buffer {
+  return Buffer.concat([words(value.length), value]);
+}
+
+// One dimension, no NULL, the elements' type, the length and the lower bound, and then the one element.
+function arrayOf(type: number, element: Buffer): Buffer {
+  return Buffer.concat([words(1, 0, type, 1, 1), sized(element)]);
+}
+
+function recordOf(fields: [type: number, value: Buffer][]): Buffer {
+  return Buffer.concat([words(fields.length), ...fields.flatMap(([type, value]) => [words(type), sized(value)])]);
+}
+
 async function binary(client: pg.PoolClient): Promise<void> {
-  const word = (value: number): Buffer => Buffer.from(value.toString(16).padStart(8, "0"), "hex");
-  const { rows } = await client.query<{ oid: number }>("SELECT 'mood'::regtype::oid");
-  // One dimension, no NULL, the elements' type, the length and the lower bound, and then the one element.
-  const moods = Buffer.concat([...[1, 0, rows[0]?.oid ?? 0, 1, 1, 4].map(word), Buffer.from("glad")]);
-  const text = "UPDATE orders SET moods = $1 WHERE tenant_id = $2 RETURNING mood, moods[1]";
+  const id = async (type: string): Promise<number> =>
+    (await client.query("SELECT $1::regtype::oid", [type])).rows[0].oid;
+  const [mood, count] = [Buffer.from("glad"), words(42)];
+  const moods = arrayOf(await id("mood"), mood);
+  const parcel = recordOf([
+    [await id("text"), Buffer.from("crate")],
+    [await id("mood"), mood],
+    [await id("quantity"), count],
+    [await id("mood[]"), moods],
+  ]);
+  const sent = [moods, count, arrayOf(await id("quantity"), count), parcel, arrayOf(await id("parcel"), parcel)];
+  const text = `UPDATE orders SET moods = $2, count = $3, counts = $4, parcel = $5, parcels = $6 WHERE tenant_id = $1
+                RETURNING mood, moods[1], count, counts::text, parcel::text, parcels::text`;
   for (const tenant of tenants) {
-    const query = { text, values: [moods, tenant], binary: true };
+    const query = { text, values: [tenant, ...sent], binary: true };
     const result = await client.query(query);
     assert(result.fields.every((field) => field.format === "binary"));
+    assert.equal(result.rows[0].count, 42);
     show(result.rows);
   }
 }

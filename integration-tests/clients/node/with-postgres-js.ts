@@ -1,8 +1,8 @@
-// postgres.js: pipelined prepared statements, streams and notifications. It has no way to ask for users' types in binary.
+// postgres.js: pipelined prepared statements, streams and notifications. Only COPY takes users' types in binary.
 
 import assert from "node:assert/strict";
 import { Readable } from "node:stream";
-import { text } from "node:stream/consumers";
+import { buffer, text } from "node:stream/consumers";
 import { pipeline } from "node:stream/promises";
 import postgres from "postgres";
 
@@ -43,6 +43,16 @@ async function streams(): Promise<void> {
   show(await text(await sql`COPY (SELECT id, tenant_id, moods FROM orders ORDER BY id) TO STDOUT`.readable()));
 }
 
+// The file holds the object ids of the types inside its arrays and records.
+async function binary(): Promise<void> {
+  const copy = sql`COPY (SELECT tenant_id, mood, moods, count, counts, parcel, parcels FROM orders ORDER BY id)
+                   TO STDOUT (FORMAT binary)`;
+  const file = await buffer(await copy.readable());
+  const load = sql`COPY orders (tenant_id, mood, moods, count, counts, parcel, parcels) FROM STDIN (FORMAT binary)`;
+  await pipeline(Readable.from([file]), await load.writable());
+  show(await sql`SELECT * FROM orders ORDER BY id`);
+}
+
 async function schemaChange(): Promise<void> {
   const tenant = (): Promise<unknown> => sql`SELECT * FROM tenants WHERE id = ${2}`;
   show(await tenant());
@@ -57,7 +67,7 @@ async function notifications(): Promise<void> {
   show(await promise);
 }
 
-for (const step of [values, transactions, streams, schemaChange, notifications]) {
+for (const step of [values, transactions, streams, binary, schemaChange, notifications]) {
   console.log("#", step.name);
   await step();
 }
