@@ -230,6 +230,19 @@ impl Executor {
             (self.transaction.id, State::Active, Some(began));
     }
 
+    /// Undoes a statement whose transaction held nothing before it, and its output from that position on.
+    pub async fn start_over(&mut self, output: usize) -> SqlResult<()> {
+        let deadline = self.attempt.deadline;
+        self.quiesce().await;
+        self.roll_back().await;
+        self.client.retract(output);
+        self.catch_up().await?;
+        self.begin_statement();
+        self.begin_regardless();
+        self.attempt.deadline = deadline;
+        Ok(())
+    }
+
     pub fn end_statement(&mut self) {
         self.end_spread();
         if !self.transaction.is_open() {

@@ -58,6 +58,14 @@ pub async fn copy_to_shards(executor: &mut Executor) -> SqlResult<()> {
     Err(unexpected("the copies of functions and views do not settle"))
 }
 
+/// Precedes the commit of a schema change, which has not waited for the others that were under way.
+pub async fn confirm_copies(executor: &mut Executor) -> SqlResult<()> {
+    match ask_home(executor, keyed(executor, "SELECT howdah.confirm_copies($1)")).await?.as_deref() {
+        Some("t") => Ok(()),
+        _ => copy_to_shards(executor).await,
+    }
+}
+
 /// Gives these groups' shards the copies that they lack.
 pub async fn install_code(executor: &mut Executor, groups: &[GroupId]) -> SqlResult<()> {
     let items = ask_home(executor, Call::internal("SELECT howdah.code_to_install()")).await?;

@@ -6,12 +6,15 @@
 use super::calls::{SEARCH_PATH, call_all, call_others, complete_rows, keyed, marked, run_at_home, run_scripts};
 use super::reading::{self, deparse};
 use super::relations::{self, Kind, Relation};
-use super::{change, global_index};
+use super::{global_index, unqueued};
 use crate::executor::{Call, Executor};
-use howdah_common::error::SqlResult;
+use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::ids::GroupId;
 use pg_query::NodeEnum;
 use pg_query::protobuf::{DropStmt, IndexStmt};
+
+/// Writers wait for the build of a global index, which up to this size is short.
+const LARGEST_MB: u64 = 16;
 
 pub async fn create_concurrently(executor: &mut Executor, text: &str, index: &IndexStmt) -> SqlResult<String> {
     let table = relations::describe(executor, &relations::names(&index.relation)).await?.pop();
@@ -40,8 +43,8 @@ async fn create_on_shards(executor: &mut Executor, text: &str, index: &IndexStmt
     };
     // No write may come between reading the entries of a global index and keeping them, so the build is an ordinary one.
     if is_global == "t" {
-        executor.transaction.open_implicitly();
-        return change::run_text(executor, &plain).await;
+        check_is_small(executor, table).await?;
+        return unqueued::run(executor, &[plain]).await;
     }
 
     let ask =
@@ -63,6 +66,18 @@ async fn create_on_shards(executor: &mut Executor, text: &str, index: &IndexStmt
     call_all(executor, &executor.groups(), keyed(executor, "SELECT howdah.adopt_indexes($1, $2)").bind(table)).await?;
     executor.publish_schema_change(Vec::new()).await?;
     Ok(tag)
+}
+
+async fn check_is_small(executor: &mut Executor, table: &str) -> SqlResult<()> {
+    let ask = Call::internal("SELECT howdah.bytes_here($1)").bind(table);
+    let replies = call_all(executor, &executor.groups(), ask).await?;
+    if replies.iter().filter_map(|reply| reply.value().parse::<u64>().ok()).sum::<u64>() > LARGEST_MB << 20 {
+        return Err(SqlError::unsupported(
+            format!("a global index cannot be built concurrently on a table of over {LARGEST_MB} MB"),
+            "Add the shard key to the index, or leave out CONCURRENTLY and let writes wait.",
+        ));
+    }
+    Ok(())
 }
 
 type Scripts = Vec<(GroupId, Vec<String>)>;
@@ -92,8 +107,7 @@ pub async fn drop_concurrently(executor: &mut Executor, text: &str, drop: &DropS
     };
     // Its entries and the shards' triggers must go at one moment, so the drop is an ordinary one.
     if !global_index::named(executor, &found).await?.is_empty() {
-        executor.transaction.open_implicitly();
-        return change::run_text(executor, &format!("DROP INDEX {}", index.name)).await;
+        return unqueued::run(executor, &[format!("DROP INDEX {}", index.name)]).await;
     }
     let mut scripts = Vec::new();
     for (group, shards) in relations::counterparts(executor, &found, false).await? {

@@ -24,10 +24,11 @@ mod roles;
 mod rows;
 mod scaling;
 mod transfers;
+mod unqueued;
 mod worker_command;
 
 pub use block::{after_administration, before_administration};
-pub use code::install_code;
+pub use code::{confirm_copies, install_code};
 pub use distribute::complete_distribution;
 pub use maintenance::listed_names;
 pub use metadata::provide_metadata;

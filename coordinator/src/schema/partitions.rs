@@ -1,8 +1,8 @@
 //! `ATTACH PARTITION` and `DETACH PARTITION`.
 
 use super::calls::{ask_home, marked, run_everywhere};
-use super::change;
 use super::relations::{self, Kind};
+use super::unqueued;
 use crate::executor::{Call, Executor};
 use howdah_common::error::SqlResult;
 use howdah_planner::Statement;
@@ -36,11 +36,7 @@ pub async fn detach_concurrently(executor: &mut Executor, statement: &Statement)
         let ask = Call::internal("SELECT howdah.parting_constraint($1, $2)").bind(&parent.name).bind(&partition.name);
         let constraint = ask_home(executor, ask).await?;
         let detach = format!("ALTER TABLE {} DETACH PARTITION {}", parent.name, partition.name);
-        let tag = change::run_text(executor, &detach).await?;
-        if let Some(constraint) = constraint {
-            change::run_text(executor, &constraint).await?;
-        }
-        return Ok(tag);
+        return unqueued::run(executor, &Vec::from_iter([detach].into_iter().chain(constraint))).await;
     }
     let tag = run_everywhere(executor, &marked(&statement.text)).await?;
     executor.publish_schema_change(Vec::new()).await?;

@@ -3,14 +3,10 @@
 //! It takes locks that one PostgreSQL would not: in each group, and on the tables of the stored code that it outdates.
 
 use super::Session;
-use crate::executor::Call;
 use crate::schema;
 use howdah_common::error::{SqlResult, SqlState};
-use howdah_common::ids::GroupId;
 use howdah_planner::Statement;
 use pg_query::NodeEnum;
-
-const OFFER: &str = "SELECT howdah.offer_to_give_way($1, $2)";
 
 impl Session {
     /// A statement whose transaction held nothing before it can be rolled back with the client none the wiser.
@@ -21,23 +17,12 @@ impl Session {
         if !holds_nothing || matches!(statement.node, NodeEnum::TruncateStmt(_)) || !executor.in_transaction() {
             return schema::run(executor, statement).await;
         }
-        let mut has_given_way = false;
         loop {
-            let offer = Call::internal(OFFER).bind(&executor.catalog().cluster_key.0).bind(has_given_way);
-            let outcome = match executor.call(GroupId::HOME, offer).await {
-                Ok(_) => schema::run(executor, statement).await,
-                Err(error) => Err(error),
-            };
-            match outcome {
-                Err(error) if error.is(SqlState::DEADLOCK_DETECTED) => has_given_way = true,
+            match schema::run(executor, statement).await {
+                Err(error) if error.is(SqlState::DEADLOCK_DETECTED) => {}
                 outcome => return outcome,
             }
-            executor.quiesce().await;
-            executor.roll_back().await;
-            executor.client.retract(start);
-            executor.catch_up().await?;
-            executor.begin_statement();
-            executor.begin_regardless();
+            executor.start_over(start).await?;
             executor.transaction.block = block;
         }
     }

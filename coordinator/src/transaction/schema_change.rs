@@ -28,6 +28,7 @@ impl Executor {
             (participant.wrote, participant.shards) = (Wrote::Yes, u64::MAX);
         }
         self.run_deferred_constraints().await?;
+        crate::schema::confirm_copies(self).await?;
 
         let (coordinator, mut decision) = (self.coordinator.clone(), self.decision(GroupId::HOME));
         let changes = self.transaction.changes.clone().unwrap_or_default();

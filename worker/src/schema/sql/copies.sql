@@ -75,7 +75,11 @@ DECLARE
     target text := format('%I.%I', schema, c.relname);
     copy oid;
 BEGIN
-    EXECUTE format('GRANT USAGE, CREATE ON SCHEMA %I TO %s', schema, c.relowner::regrole);
+    -- Others' DDL shares the schema. A grant waits for theirs, and would then fail but for the row lock.
+    IF NOT has_schema_privilege(c.relowner, schema, 'USAGE') THEN
+        PERFORM FROM pg_namespace WHERE nspname = schema FOR UPDATE;
+        EXECUTE format('GRANT USAGE ON SCHEMA %I TO %s', schema, c.relowner::regrole);
+    END IF;
     PERFORM howdah.execute_as(c.relowner, concat_ws('; ',
         format('CREATE VIEW %s (%s) %s AS %s', target, howdah.column_list(original, howdah.stored_columns(original), '%I'),
                howdah.view_options(c), definition),

@@ -131,12 +131,42 @@ RETURN NOT EXISTS (SELECT FROM unnest(below) other, howdah.named_by_rules(other)
                    WHERE r.ev_class = (view).oid AND d.refobjid <> (view).oid
                      AND NOT has_schema_privilege((view).relowner, to_regnamespace(o.schema), 'USAGE'));
 
+-- A digest of some relations, and of the declared functions that they, a source or `callees` may call.
+-- It has nothing else, so that DDL outdates no code that it has nothing to do with.
+CREATE FUNCTION howdah.surroundings(relations oid[], source text, callees oid[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    states text := (SELECT string_agg(howdah.relation_state(r), ',' ORDER BY r) FROM unnest(relations) r);
+BEGIN
+    IF NOT EXISTS (SELECT FROM howdah.declarations) THEN
+        RETURN md5(states);
+    END IF;
+    callees := callees || howdah.called_by('pg_rewrite', ARRAY(SELECT oid FROM pg_rewrite WHERE ev_class = ANY (relations)))
+                       || howdah.called_by('pg_attrdef', ARRAY(SELECT oid FROM pg_attrdef WHERE adrelid = ANY (relations)));
+    RETURN md5(concat(states, (
+        SELECT string_agg(concat(o.oid, o.oid::regprocedure, howdah.local_result('function', o.oid) - 'text'), ',' ORDER BY p.oid, o.oid)
+        FROM howdah.declarations d JOIN pg_proc p ON p.oid = d.function JOIN pg_proc o ON o.proname = p.proname
+        WHERE NOT howdah.is_hidden(o.pronamespace::regnamespace::text)
+          AND (howdah.may_name(source, p.proname) OR p.proname IN (SELECT proname FROM pg_proc WHERE oid = ANY (callees))))));
+END $$;
+
+CREATE FUNCTION howdah.may_name(source text, name name) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN strpos(lower(replace(source, '""', '"') COLLATE "C"), lower(name::text COLLATE "C")) > 0;
+
+-- Those of `candidates` that a function may name, and what writing them reaches.
+CREATE FUNCTION howdah.relations_of_function(p pg_proc, candidates oid[]) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT DISTINCT unnest(howdah.reached(c.oid, true)) FROM pg_class c
+                 WHERE c.oid = ANY (candidates) AND (howdah.may_name(p.prosrc, c.relname) OR c.oid IN (
+                     SELECT refobjid FROM pg_depend WHERE (classid, objid) = ('pg_proc'::regclass, p.oid)
+                     UNION ALL
+                     SELECT peer FROM howdah.declarations WHERE function = p.oid)));
+END $$;
+
 -- Each object that may need a version for shards, and a digest of all that this version depends on.
 CREATE FUNCTION howdah.stored_code() RETURNS TABLE (kind text, object oid, fingerprint text) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    functions text;
-    relations text;
     views oid[];
+    relations oid[];
 BEGIN
     views := ARRAY(
         WITH RECURSIVE above (oid) AS (
@@ -147,20 +177,15 @@ BEGIN
             JOIN pg_rewrite r ON r.oid = d.objid AND r.ev_type = '1')
         SELECT oid FROM above JOIN pg_class c USING (oid)
         WHERE relkind = 'v' AND relpersistence <> 't' AND NOT howdah.is_hidden(relnamespace::regnamespace::text));
-    functions := (SELECT md5(string_agg(concat(o.oid, o.oid::regprocedure, howdah.local_result('function', o.oid) - 'text'),
-                                        ',' ORDER BY p.oid, o.oid))
-                  FROM howdah.declarations d JOIN pg_proc p ON p.oid = d.function JOIN pg_proc o ON o.proname = p.proname
-                  WHERE NOT howdah.is_hidden(o.pronamespace::regnamespace::text));
-    IF functions IS NOT NULL THEN
-        relations := (SELECT md5(string_agg(howdah.relation_state(r), ',' ORDER BY r))
-                      FROM unnest(ARRAY(SELECT relation FROM howdah.tables) || views) r);
-    END IF;
+    relations := ARRAY(SELECT relation FROM howdah.tables) || views;
     RETURN QUERY
-    SELECT 'function', p.oid, md5(concat(p, howdah.names_used('pg_proc', p.oid), d, functions, relations))
+    SELECT 'function', p.oid, md5(concat(p, howdah.names_used('pg_proc', p.oid), d, howdah.surroundings(
+               ARRAY(SELECT r FROM unnest(howdah.relations_of_function(p, relations)) r WHERE r = ANY (relations)),
+               p.prosrc, p.oid || howdah.called_by('pg_proc', ARRAY[p.oid]))))
     FROM howdah.declarations d JOIN pg_proc p ON p.oid = d.function
     UNION ALL
     SELECT 'view', c.oid, md5(concat(
-               c.oid::regclass, c.relowner, c.relacl, c.reloptions, functions, c.relhasrules,
+               c.oid::regclass, c.relowner, c.relacl, c.reloptions, c.relhasrules,
                (SELECT concat(r.ev_action, howdah.names_used('pg_rewrite', r.oid)) FROM pg_rewrite r
                 WHERE r.ev_class = c.oid AND r.ev_type = '1'),
                howdah.may_be_copied(c, below), (SELECT nspacl FROM pg_namespace WHERE oid = c.relnamespace),
@@ -169,11 +194,12 @@ BEGIN
                      WHERE a.attrelid = c.oid ORDER BY a.attnum),
                ARRAY(SELECT concat(t, howdah.names_used('pg_trigger', t.oid)) FROM pg_trigger t
                      WHERE t.tgrelid = c.oid ORDER BY t.oid),
-               ARRAY(SELECT howdah.relation_state(r) FROM unnest(below) r ORDER BY r)))
+               howdah.surroundings(below, '', howdah.called_by('pg_rewrite', ARRAY(SELECT oid FROM pg_rewrite WHERE ev_class = c.oid)))))
     FROM pg_class c, array_remove(howdah.reached(c.oid, false), c.oid) below WHERE c.oid = ANY (views)
     UNION ALL
-    SELECT 'policy', p.oid, md5(concat(p.polname, p.polqual, p.polwithcheck, howdah.names_used('pg_policy', p.oid), functions,
-                                       ARRAY(SELECT howdah.relation_state(r) FROM unnest(named) r ORDER BY r)))
+    SELECT 'policy', p.oid, md5(concat(p.polname, p.polqual, p.polwithcheck, howdah.names_used('pg_policy', p.oid),
+                                       howdah.surroundings(ARRAY(SELECT DISTINCT unnest(howdah.reached(r, false)) FROM unnest(named) r),
+                                                           '', howdah.called_by('pg_policy', ARRAY[p.oid]))))
     FROM pg_policy p, LATERAL (
         SELECT array_agg(DISTINCT d.refobjid) FILTER (WHERE d.refclassid = 'pg_class'::regclass),
                bool_or(d.refclassid = 'pg_proc'::regclass AND d.refobjid IN (SELECT function FROM howdah.declarations))
@@ -213,43 +239,42 @@ CREATE FUNCTION howdah.is_recorded(current howdah.local_code[]) RETURNS boolean 
 RETURN NOT EXISTS (SELECT FROM unnest(current) c FULL JOIN howdah.local_code l USING (kind, object, fingerprint)
                    WHERE c.kind IS NULL OR l.kind IS NULL);
 
--- Precedes DDL that the coordinator can run again. One that has given way once comes with its lock on the records first.
-CREATE FUNCTION howdah.offer_to_give_way(key text, has_given_way boolean) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- Transactions keep the records and the copies without waiting for each other, and take turns only to commit.
+CREATE TABLE howdah.commit_turn ();
+
+CREATE FUNCTION howdah.take_turn() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM howdah.check_key(key), set_config('howdah.gives_way', (NOT has_given_way)::text, true);
-    IF has_given_way THEN
-        LOCK TABLE howdah.local_code IN SHARE ROW EXCLUSIVE MODE;
+    IF current_setting('howdah.changes_code', true) = 'on' THEN
+        LOCK TABLE howdah.commit_turn IN SHARE ROW EXCLUSIVE MODE;
+    ELSE
+        LOCK TABLE howdah.commit_turn IN ROW EXCLUSIVE MODE;
     END IF;
 END $$;
 
-CREATE FUNCTION howdah.try_lock_records(mode text) RETURNS boolean LANGUAGE plpgsql SET lock_timeout = '100ms' AS $$
+CREATE FUNCTION howdah.records_digest() RETURNS text LANGUAGE sql STABLE
+RETURN md5(concat(ARRAY(SELECT fingerprint FROM howdah.local_code ORDER BY kind, object),
+                  ARRAY(SELECT relation FROM howdah.tables WHERE EXISTS (SELECT FROM howdah.local_code) ORDER BY relation)));
+
+-- Precedes the commit of a schema change. False if one that has committed meanwhile has outdated its copies.
+CREATE FUNCTION howdah.confirm_copies(key text) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+DECLARE
+    installed text := nullif(current_setting('howdah.installed_code', true), '');
 BEGIN
-    EXECUTE format('LOCK TABLE howdah.local_code IN %s MODE', mode);
-    RETURN true;
-EXCEPTION WHEN lock_not_available THEN
+    PERFORM howdah.check_key(key);
+    IF installed IS NULL THEN
+        RETURN true;
+    END IF;
+    PERFORM howdah.take_turn();
+    IF installed = howdah.records_digest() AND howdah.is_recorded(howdah.current_code()) THEN
+        RETURN true;
+    END IF;
+    PERFORM set_config('howdah.changes_code', 'on', true), howdah.take_turn();
     RETURN false;
 END $$;
-
--- Whoever has the lock may need this transaction's tables, to print the code that names them. PostgreSQL would take a
--- second to find that deadlock, and might end the transaction that is further on.
-CREATE FUNCTION howdah.lock_records(mode text) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF current_setting('howdah.gives_way', true) = 'true' AND current_setting('lock_timeout') = '0' THEN
-        WHILE NOT howdah.try_lock_records(mode) LOOP
-            IF EXISTS (SELECT FROM pg_locks WHERE relation = 'howdah.local_code'::regclass AND granted
-                                              AND pg_backend_pid() = ANY (pg_blocking_pids(pid))) THEN
-                RAISE deadlock_detected USING MESSAGE = 'deadlock detected';
-            END IF;
-        END LOOP;
-    END IF;
-    EXECUTE format('LOCK TABLE howdah.local_code IN %s MODE', mode);
-END $$;
+CALL howdah.make_exact('howdah.confirm_copies');
 
 -- Records the results of the last round, and returns the objects that are stale now. One's result can outdate another's.
---
--- A transaction that changes the records excludes those that install copies from them. Each looks first which of the
--- two it is, because two that took the weaker lock before the stronger would deadlock.
 CREATE FUNCTION howdah.stale_code(key text, results jsonb) RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
@@ -259,16 +284,15 @@ BEGIN
     IF results <> '[]' THEN
         INSERT INTO howdah.local_code SELECT * FROM jsonb_populate_recordset(NULL::howdah.local_code, results)
         ON CONFLICT (kind, object) DO UPDATE SET fingerprint = excluded.fingerprint, result = excluded.result;
-    ELSE
-        PERFORM howdah.lock_records(CASE WHEN howdah.is_recorded(howdah.current_code()) THEN 'ROW EXCLUSIVE'
-                                         ELSE 'SHARE ROW EXCLUSIVE' END);
-        PERFORM set_config('howdah.gives_way', '', true);
     END IF;
     current := howdah.current_code();
     IF howdah.is_recorded(current) THEN
+        PERFORM set_config('howdah.installed_code', howdah.records_digest(), true);
+        -- At its commit it would not see what others have changed.
+        PERFORM howdah.take_turn() WHERE howdah.has_fixed_snapshot();
         RETURN '[]';
     END IF;
-    LOCK TABLE howdah.local_code IN SHARE ROW EXCLUSIVE MODE;
+    PERFORM set_config('howdah.changes_code', 'on', true);
     DELETE FROM howdah.declarations WHERE NOT EXISTS (SELECT FROM pg_proc WHERE oid = function);
     DELETE FROM howdah.local_code WHERE (kind, object) NOT IN (SELECT kind, object FROM unnest(current));
     RETURN to_jsonb(ARRAY(

@@ -108,6 +108,9 @@ BEGIN
     ORDER BY s.id;
 END $$;
 
+CREATE FUNCTION howdah.bytes_here(table_name text) RETURNS bigint LANGUAGE sql SET search_path = pg_catalog, pg_temp
+RETURN (SELECT coalesce(sum(pg_relation_size(shard)), 0) FROM howdah.shards WHERE relation = howdah.find(table_name));
+
 CREATE FUNCTION howdah.adopt_indexes(key text, table_name text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

@@ -79,7 +79,8 @@ BEGIN
     rule := (SELECT oid FROM pg_rewrite WHERE ev_class = view AND ev_type = '1');
     dependencies := ARRAY(SELECT d FROM pg_depend d WHERE (classid, objid) = ('pg_rewrite'::regclass, rule));
     PERFORM howdah.switch_mode('reconcile');
-    PERFORM howdah.execute_as(c.relowner, format('CREATE OR REPLACE VIEW %s %s AS %s', view::regclass, howdah.view_options(c), rewritten));
+    PERFORM howdah.execute_as(c.relowner, format('CREATE OR REPLACE VIEW %s.%I %s AS %s', c.relnamespace::regnamespace, c.relname,
+                                                 howdah.view_options(c), rewritten));
     IF howdah.pg_get_viewdef(view) <> howdah.as_given(given) THEN
         RAISE invalid_object_definition;
     END IF;
@@ -155,22 +156,27 @@ END $$;
 -- The same for code, with the views that it seems to name.
 CREATE FUNCTION howdah.needs_of_code(source text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    views oid[] := ARRAY(
+        SELECT oid FROM pg_class
+        WHERE relname = ANY (ARRAY(SELECT DISTINCT coalesce(word[1], lower(word[2]))::name
+                                   FROM regexp_matches(source, '"([^"]+)"|(\w+)', 'g') word))
+          AND relkind = 'v' AND oid >= 16384 AND relnamespace <> 'pg_catalog'::regnamespace
+          AND NOT howdah.is_hidden(relnamespace::regnamespace::text));
+    stand_ins oid[];
     definitions text;
     unfiltered name;
     needs jsonb;
 BEGIN
-    -- Printing a view locks its tables, so only those that use a catalog or a stand-in are.
-    SELECT string_agg(definition, ''), min(relname) FILTER (WHERE howdah.query_as_run(definition) ~ '\mhowdah\."?pg_'
-                                                                AND strpos(definition, 'howdah.') = 0)
-    INTO definitions, unfiltered
-    FROM (SELECT DISTINCT below.oid, below.relname
-          FROM (SELECT DISTINCT coalesce(word[1], lower(word[2]))::name FROM regexp_matches(source, '"([^"]+)"|(\w+)', 'g') word) w (name)
-          JOIN pg_class named ON named.relname = w.name AND named.relkind = 'v' AND named.oid >= 16384
-               AND named.relnamespace <> 'pg_catalog'::regnamespace AND NOT howdah.is_hidden(named.relnamespace::regnamespace::text)
-          JOIN pg_class below ON below.oid = ANY (howdah.reached(named.oid, false)) AND below.relkind = 'v' AND below.oid >= 16384
-          WHERE EXISTS (SELECT FROM pg_rewrite, regexp_matches(ev_action::text, ':(?:relid|funcid) (\d+)', 'g') id
-                        WHERE ev_class = below.oid AND id[1]::oid IN (SELECT howdah.stand_ins()))) views,
-         pg_get_viewdef(oid) definition;
+    IF views <> '{}' THEN
+        views := ARRAY(SELECT unnest(howdah.reached(view, false)) FROM unnest(views) view);
+        stand_ins := ARRAY(SELECT howdah.stand_ins());
+        -- Printing a view locks its tables, so only those are printed that use a catalog or a stand-in.
+        views := ARRAY(SELECT ev_class FROM pg_rewrite WHERE ev_class = ANY (views) AND ev_class >= 16384 AND stand_ins && ARRAY(
+            SELECT id[1]::oid FROM regexp_matches(ev_action::text, ':(?:relid|funcid) (\d+)', 'g') id));
+        SELECT string_agg(definition, ''),
+               min(relname) FILTER (WHERE strpos(definition, 'howdah.') = 0 AND howdah.query_as_run(definition) <> definition)
+        INTO definitions, unfiltered FROM pg_class, pg_get_viewdef(oid) definition WHERE oid = ANY (views) AND relkind = 'v';
+    END IF;
     needs := howdah.needs_of(concat(source, ';', definitions));
     RETURN CASE WHEN unfiltered IS NULL THEN needs
                 ELSE needs || jsonb_build_object('provisions', ARRAY[jsonb_build_object('Unfiltered', unfiltered)]) END;
@@ -187,7 +193,7 @@ END $$;
 
 -- The body of a DO block as it is to run, and what it and the functions that it seems to call need.
 CREATE FUNCTION howdah.describe_block(given text, language text, path name[]) RETURNS jsonb
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     body text := CASE language WHEN 'plpgsql' THEN howdah.as_run(given, language, path) ELSE given END;
     called text := howdah.sources(ARRAY(SELECT howdah.seemingly_called(given)));
