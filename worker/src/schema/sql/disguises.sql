@@ -66,6 +66,8 @@ RETURN CASE
         THEN 'howdah.shown_trigger_state(tgenabled, tgisinternal, tgrelid, tgconstrrelid)'
     WHEN (name, (a).attname) = ('pg_settings', 'setting') THEN
         $sql$CASE WHEN name OPERATOR(pg_catalog.=) 'synchronous_commit' THEN howdah.current_setting(name) ELSE setting END$sql$
+    WHEN (name, (a).attname) = ('pg_rewrite', 'ev_action') THEN $sql$coalesce((SELECT action FROM howdah.given_views $sql$
+        || $sql$WHERE relation OPERATOR(pg_catalog.=) ev_class AND ev_type OPERATOR(pg_catalog.=) '1'), ev_action)$sql$
     WHEN (name, (a).attname) = ('pg_proc', 'prosrc') THEN 'howdah.as_given(prosrc)'
     WHEN (a).attname = 'pid' AND howdah.lists_backends(name) AND name <> 'pg_locks' THEN $sql$coalesce(CAST(pg_catalog.jsonb_extract_path_text($sql$
         || $sql$(SELECT howdah.provided_if_any('backends')), CAST(pid AS pg_catalog.text)) AS pg_catalog.int4), pid)$sql$

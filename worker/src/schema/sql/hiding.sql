@@ -90,7 +90,7 @@ BEGIN
         GROUP BY c.oid
     LOOP
         EXECUTE format('CREATE OR REPLACE VIEW %s AS SELECT * FROM (%s) every_row WHERE (%s) IS NOT TRUE',
-                       view.name, regexp_replace(rtrim(pg_get_viewdef(view.name), ';'), 'p\.prosrc|pg_get_viewdef\(c\.oid\)',
-                                                 'howdah.as_given(\&)', 'g'), view.is_hidden);
+                       view.name, regexp_replace(replace(rtrim(pg_get_viewdef(view.name), ';'), 'p.prosrc', 'howdah.as_given(p.prosrc)'),
+                                                 '\m(pg_get_viewdef|pg_column_is_updatable)\(', 'howdah.\&', 'g'), view.is_hidden);
     END LOOP;
 END $$;

@@ -63,6 +63,14 @@ END $$;
 CREATE FUNCTION howdah.query_as_run(definition text) RETURNS text LANGUAGE sql STABLE
 RETURN howdah.as_run(definition, 'sql', '{pg_catalog}');
 
+-- What the catalogs said of each rewritten view when it was as given.
+CREATE TABLE howdah.given_views (relation oid PRIMARY KEY, action pg_node_tree NOT NULL, updatable int2[] NOT NULL);
+GRANT SELECT ON howdah.given_views TO PUBLIC;
+
+CREATE FUNCTION howdah.pg_column_is_updatable(view regclass, number int2, with_triggers boolean) RETURNS boolean LANGUAGE sql STABLE
+RETURN coalesce((SELECT number = ANY (updatable) FROM howdah.given_views WHERE relation = view AND NOT with_triggers),
+                pg_column_is_updatable(view, number, with_triggers));
+
 -- Follows the command that defines a view, which keeps the dependencies that its user gave it. One that needs the
 -- catalog itself, for its system columns, its key or its row type, stays as it is.
 CREATE FUNCTION howdah.rewrite_view(view oid, mode text) RETURNS void LANGUAGE plpgsql AS $$
@@ -73,10 +81,16 @@ DECLARE
     rule oid;
     dependencies pg_depend[];
 BEGIN
+    DELETE FROM howdah.given_views WHERE relation = view;
     IF rewritten = given THEN
         RETURN;
     END IF;
+    DELETE FROM howdah.given_views WHERE relation IN (
+        SELECT relation FROM howdah.given_views WHERE howdah.name_of(relation) IS NULL FOR UPDATE SKIP LOCKED);
     rule := (SELECT oid FROM pg_rewrite WHERE ev_class = view AND ev_type = '1');
+    INSERT INTO howdah.given_views
+    SELECT view, ev_action, ARRAY(SELECT n FROM unnest(howdah.stored_columns(view)) n WHERE pg_column_is_updatable(view, n, false))
+    FROM pg_rewrite WHERE oid = rule;
     dependencies := ARRAY(SELECT d FROM pg_depend d WHERE (classid, objid) = ('pg_rewrite'::regclass, rule));
     PERFORM howdah.switch_mode('reconcile');
     PERFORM howdah.execute_as(c.relowner, format('CREATE OR REPLACE VIEW %s.%I %s AS %s', c.relnamespace::regnamespace, c.relname,
@@ -88,7 +102,7 @@ BEGIN
     INSERT INTO pg_depend SELECT * FROM unnest(dependencies);
     PERFORM howdah.switch_mode(mode);
 EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported THEN
-    RETURN;
+    DELETE FROM howdah.given_views WHERE relation = view;
 END $$;
 
 -- Follows an extension's script.
