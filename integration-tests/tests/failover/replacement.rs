@@ -1,14 +1,16 @@
 //! A primary is replaced, by its death and on request, while clients work.
 
 use super::{entries, home, log_of, start};
+use crate::transfers::{await_loaded_replicas, in_background};
 use howdah_client::Admin;
 use howdah_common::process::{self, Signal};
 use howdah_integration_tests::faults::await_tidiness;
 use howdah_integration_tests::load::{Load, Workload};
 use howdah_integration_tests::workloads::{Bank, Business, Set};
-use howdah_integration_tests::{Cluster, Connection, eventually};
+use howdah_integration_tests::{Answer, Cluster, Connection, eventually};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tokio::task::JoinHandle;
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_primary_is_replaced_with_nothing_lost() {
@@ -104,11 +106,34 @@ async fn a_dead_primary_is_replaced_and_rejoins(cluster: &mut Cluster, load: &Lo
     assert_eq!(behind.value("SELECT count(*) FROM pg_replication_slots").await, "0");
 }
 
+/// It cannot cut over until the session that it returns has ended its transaction.
+async fn begin_a_move_from_home(cluster: &Cluster) -> (Connection, JoinHandle<Answer>) {
+    let mut holder = cluster.connect().await;
+    holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; TABLE diary").await;
+    let call = "SELECT citus_move_shard_placement(shardid, s.nodename, s.nodeport, n.nodename, n.nodeport)
+                FROM citus_shards s JOIN pg_dist_placement p USING (shardid), pg_dist_node n
+                WHERE table_name = 'notes'::regclass AND (p.groupid, n.groupid, n.noderole) = (1, 2, 'primary')";
+    let job = in_background(cluster, call.into()).await;
+    await_loaded_replicas(cluster, &job, 1).await;
+    (holder, job)
+}
+
 async fn a_primary_whose_log_is_gone_rejoins(cluster: &mut Cluster) {
     let (primary, standby) = home(cluster).await;
+    let (mut holder, job) = begin_a_move_from_home(cluster).await;
     cluster.kill_machine(&primary).await;
     std::fs::remove_dir_all(cluster.directory().join(&primary).join("postgres/pg_wal")).unwrap();
     assert_eq!(entries(&mut cluster.connect().await).await, ["drawn", "slow"]);
+    // The new primary has no slot that would have kept this write for the copy.
+    let mut session = cluster.connect().await;
+    session.execute("UPDATE notes SET body = 'later'").await;
+    holder.execute("ROLLBACK").await;
+    job.await.unwrap();
+    assert_eq!(session.value("SELECT count(*) FROM notes WHERE body = 'later'").await, "3");
+    assert_eq!(
+        session.value("SELECT count(DISTINCT nodeport) FROM citus_shards WHERE table_name = 'notes'::regclass").await,
+        "1"
+    );
     cluster.restart(&primary).await;
     assert_eq!(home(cluster).await, (standby, primary));
 }

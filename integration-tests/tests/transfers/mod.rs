@@ -22,13 +22,16 @@ async fn arguments(session: &mut Connection, table: &str, key: i32) -> String {
     session.value(&sql).await
 }
 
-async fn in_background(cluster: &Cluster, sql: String) -> JoinHandle<Answer> {
+pub async fn in_background(cluster: &Cluster, sql: String) -> JoinHandle<Answer> {
     let mut session = cluster.connect().await;
     tokio::spawn(async move { session.execute(&sql).await })
 }
 
-async fn await_loaded_replicas(cluster: &Cluster, job: &JoinHandle<Answer>, count: usize) {
-    let mut behind = [cluster.await_postgres("worker-1").await, cluster.await_postgres("worker-2").await];
+pub async fn await_loaded_replicas(cluster: &Cluster, job: &JoinHandle<Answer>, count: usize) {
+    let mut behind = Vec::new();
+    for worker in cluster.primaries().await {
+        behind.push(cluster.await_postgres(&worker).await);
+    }
     eventually("the replicas have their snapshots", async || {
         assert!(!job.is_finished(), "the job has ended");
         let mut loaded = 0;
