@@ -4,18 +4,39 @@ use super::prepare::Prepared;
 use hashlink::LinkedHashMap;
 use howdah_planner::Lifting;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
 
 /// How much statement text each cache holds. A plan takes a small multiple of its text.
 const KEPT_BYTES: usize = 8 << 20;
 /// What an entry counts for besides its text.
 const ENTRY_BYTES: usize = 512;
 const LONGEST_KEPT: usize = 256 << 10;
+/// The session that has the turn may be waiting for a lock of the one that waits for it.
+const TURN_PATIENCE: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct PlanCache {
     statements: Mutex<Recent<Arc<Prepared>>>,
     liftings: Mutex<Recent<Arc<Lifting>>>,
+    /// The statements that some session is planning. Each channel closes when it is done.
+    planning: Mutex<FxHashMap<Vec<u8>, watch::Receiver<()>>>,
+}
+
+/// One session's turn to plan a statement.
+pub struct Turn<'a> {
+    cache: &'a PlanCache,
+    key: Vec<u8>,
+    _done: watch::Sender<()>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.cache.planning.lock().remove(&self.key);
+    }
 }
 
 /// Drops the least recently used.
@@ -61,6 +82,21 @@ impl PlanCache {
         self.statements.lock().get(&key(scope, text, declared_types))
     }
 
+    /// After a schema change every busy session misses the same few statements at once. So the first plans each, and the
+    /// others get `None` when it may be in the cache.
+    pub async fn take_turn(&self, scope: u64, text: &str, declared_types: &[u32]) -> Option<Turn<'_>> {
+        let mut done = match self.planning.lock().entry(key(scope, text, declared_types)) {
+            Entry::Occupied(taken) => taken.get().clone(),
+            Entry::Vacant(free) => {
+                let (key, (sender, receiver)) = (free.key().clone(), watch::channel(()));
+                free.insert(receiver);
+                return Some(Turn { cache: self, key, _done: sender });
+            }
+        };
+        tokio::time::timeout(TURN_PATIENCE, done.changed()).await.ok();
+        None
+    }
+
     pub fn keep_statement(&self, scope: u64, prepared: &Arc<Prepared>) {
         self.statements.lock().insert(&key(scope, &prepared.text, &prepared.declared_types), prepared.clone());
     }
@@ -71,5 +107,25 @@ impl PlanCache {
 
     pub fn keep_lifting(&self, shape: &str, lifting: Arc<Lifting>) {
         self.liftings.lock().insert(shape.as_bytes(), lifting);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures::FutureExt;
+
+    #[tokio::test]
+    async fn a_session_waits_only_for_one_that_plans_the_same_statement() {
+        let cache = PlanCache::default();
+        let first = cache.take_turn(1, "TABLE t", &[]).await.unwrap();
+        assert!(cache.take_turn(2, "TABLE t", &[]).await.is_some());
+        let mut second = Box::pin(cache.take_turn(1, "TABLE t", &[]));
+        assert!(second.as_mut().now_or_never().is_none());
+        // It does not wait for ever.
+        assert!(cache.take_turn(1, "TABLE t", &[]).await.is_none());
+        drop(first);
+        assert!(matches!(second.now_or_never(), Some(None)));
+        assert!(cache.take_turn(1, "TABLE t", &[]).await.is_some());
     }
 }

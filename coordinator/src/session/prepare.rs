@@ -102,14 +102,25 @@ impl Session {
         if let Some(prepared) = self.cached(text, declared_types) {
             return Ok(prepared);
         }
-        let mut statements = Box::pin(self.split(text)).await?;
+        Box::pin(self.prepare_missing(text, declared_types)).await
+    }
+
+    async fn prepare_missing(&mut self, text: &str, declared_types: &[u32]) -> SqlResult<Arc<Prepared>> {
+        let (coordinator, scope) = (self.executor.coordinator.clone(), self.executor.scope().id);
+        let turn = coordinator.plans.take_turn(scope, text, declared_types).await;
+        if turn.is_none()
+            && let Some(prepared) = self.cached(text, declared_types)
+        {
+            return Ok(prepared);
+        }
+        let mut statements = self.split(text).await?;
         if statements.len() > 1 {
             return Err(SqlError::raised(
                 SqlState::SYNTAX_ERROR,
                 "cannot insert multiple commands into a prepared statement",
             ));
         }
-        Box::pin(self.prepare_parsed(text, statements.pop(), declared_types, 0)).await
+        self.prepare_parsed(text, statements.pop(), declared_types, 0).await
     }
 
     pub(super) fn is_current(&mut self, prepared: &Prepared) -> bool {
