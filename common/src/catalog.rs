@@ -131,6 +131,16 @@ pub enum Change {
     Roster(RosterChange),
 }
 
+/// Whether a schema change with these does no more than say where shards are or may go. One with none is users' DDL.
+pub fn only_rearrange(changes: &[Change]) -> bool {
+    let rearranges = |change: &Change| match change {
+        Change::CutOver(transfer) => matches!(transfer.order.goal, Goal::Move { .. }),
+        Change::Roster(change) => matches!(change, RosterChange::Drain { .. } | RosterChange::Settle { .. }),
+        _ => false,
+    };
+    !changes.is_empty() && changes.iter().all(rearranges)
+}
+
 impl Catalog {
     pub fn database(&self, id: DatabaseId) -> Arc<Database> {
         self.databases.get(&id).cloned().unwrap_or_default()
@@ -166,9 +176,7 @@ impl Catalog {
     pub fn settle(&mut self, version: SchemaVersion, committed: bool) {
         let Some(pending) = self.pending.take_if(|pending| pending.version == version) else { return };
         self.schema_version = version;
-        let is_move =
-            |change: &Change| matches!(change, Change::CutOver(it) if matches!(it.order.goal, Goal::Move { .. }));
-        if pending.changes.is_empty() || !pending.changes.iter().all(is_move) {
+        if !only_rearrange(&pending.changes) {
             self.plan_version = version;
         }
         if committed {

@@ -185,6 +185,12 @@ impl Transaction {
         Some((lease, statements.len() - before))
     }
 
+    fn is_briefed(&self, group: GroupId) -> bool {
+        self.participants
+            .iter()
+            .any(|participant| participant.group == group && participant.briefed > self.history.len())
+    }
+
     pub fn note_briefed(&mut self, lease: LeaseId) {
         self.participants
             .iter_mut()

@@ -2,7 +2,7 @@
 
 use super::Wrote;
 use crate::executor::Executor;
-use howdah_common::catalog::Change;
+use howdah_common::catalog::{Change, only_rearrange};
 use howdah_common::error::{SqlError, SqlResult};
 use howdah_common::failpoint;
 use howdah_common::ids::GroupId;
@@ -23,15 +23,18 @@ impl Executor {
     }
 
     pub(super) async fn commit_schema_change(&mut self) -> SqlResult<()> {
-        self.brief_now(self.groups()).await?;
+        let absent: Vec<_> = self.groups().into_iter().filter(|&group| !self.transaction.is_briefed(group)).collect();
+        self.brief_now(absent).await?;
         for participant in &mut self.transaction.participants {
             (participant.wrote, participant.shards) = (Wrote::Yes, u64::MAX);
         }
-        self.run_deferred_constraints().await?;
+        let changes = self.transaction.changes.clone().unwrap_or_default();
+        if !only_rearrange(&changes) {
+            self.run_deferred_constraints().await?;
+        }
         crate::schema::confirm_copies(self).await?;
 
         let (coordinator, mut decision) = (self.coordinator.clone(), self.decision(GroupId::HOME));
-        let changes = self.transaction.changes.clone().unwrap_or_default();
         let version = loop {
             match coordinator.catalog.propose(&decision.name, changes.clone()).await? {
                 Ok(version) => break version,

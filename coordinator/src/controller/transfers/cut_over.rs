@@ -141,14 +141,14 @@ async fn attempt(
 
     let feeds: Vec<_> = ends.targets.iter().map(|target| target.replica.id.to_string()).collect();
     let groups: BTreeSet<_> = match ends.shard {
-        Some(_) => ends.targets.iter().map(|target| target.group).chain([ends.source]).collect(),
+        Some(_) => ends.targets.iter().map(|target| target.group).chain([ends.source, GroupId::HOME]).collect(),
         None => executor.groups().into_iter().collect(),
     };
     let fence = |&group: &GroupId| {
         let feeds = feeds.iter().filter(|_| group == ends.source).map(|id| Some(id.as_str()));
         (group, Call::internal("SELECT howdah.fence($1)").bind(quote::array(feeds)))
     };
-    executor.call_each(groups.iter().map(fence).collect()).await?;
+    let has_code = executor.call_each(groups.iter().map(fence).collect()).await?.iter().any(|it| it.value() == "t");
     let fenced = paused.elapsed();
     failpoint::reach("coordinator-cut-over-after-fence");
     let catch_up = targets.iter_mut().zip(&ends.targets).map(|(it, end)| it.catch_up(ReplicaId { id: end.replica.id }));
@@ -156,7 +156,7 @@ async fn attempt(
     let caught_up = paused.elapsed();
     failpoint::reach("coordinator-cut-over-after-catch-up");
 
-    swap(&mut executor, transfer, ends, positions.iter().map(|reached| reached.get_ref().position)).await?;
+    swap(&mut executor, transfer, ends, has_code, positions.iter().map(|reached| reached.get_ref().position)).await?;
     executor.change_schema(vec![Change::CutOver(transfer.clone())]);
     let adopted = paused.elapsed();
     failpoint::reach("coordinator-cut-over-before-commit");
@@ -173,6 +173,7 @@ async fn swap(
     executor: &mut Executor,
     transfer: &Transfer,
     ends: &Ends,
+    has_code: bool,
     positions: impl Iterator<Item = u64>,
 ) -> SqlResult<()> {
     let adopt = |(target, reached): (&Target, u64)| {
@@ -192,8 +193,7 @@ async fn swap(
     if let Goal::Distribute { plan, .. } = &transfer.order.goal {
         return schema::complete_distribution(executor, plan).await;
     }
-    let has_code = Call::internal("SELECT EXISTS (SELECT FROM howdah.local_code)").staying_prepared();
-    if has_triggers || executor.call(GroupId::HOME, has_code).await?.value() == "t" {
+    if has_triggers || has_code {
         schema::install_code(executor, &Vec::from_iter(ends.targets.iter().map(|target| target.group))).await?;
     }
     Ok(())

@@ -3,12 +3,14 @@
 -- Clients wait for them. So schemas are renamed in the catalog itself, which spares the event triggers, and whatever can be
 -- dropped later is.
 
--- Stops the writers of a feed's tables, and waits for those that are under way or prepared.
-CREATE FUNCTION howdah.fence(ids bigint[]) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Stops the writers of a feed's tables, and waits for those that are under way or prepared. At home it also says
+-- whether there is code to be copied to new shards, which spares the clients a round trip.
+CREATE FUNCTION howdah.fence(ids bigint[]) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM howdah.begin_sync_change();
     PERFORM howdah.execute(ARRAY[format('LOCK TABLE ONLY %s IN EXCLUSIVE MODE', oid::regclass)])
     FROM unnest(ids) id, howdah.feed_of(id) feed, jsonb_to_recordset(feed.tables) t (store oid) JOIN pg_class ON oid = store;
+    RETURN EXISTS (SELECT FROM howdah.local_code);
 END $$;
 
 -- Sets a shard aside as the replica -`transfer`. A task that waits for it then finds it gone.
