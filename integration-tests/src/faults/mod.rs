@@ -99,11 +99,7 @@ impl Trial {
             workload.set_up(&saboteur.cluster).await;
         }
         cheap.into_iter().for_each(|workload| frequent.add(&saboteur.cluster, workload, BEAT));
-        for workload in costly {
-            // Each migration makes the moves start again.
-            let rests = equipment.has_moves && workload.name() == "migrations";
-            occasional.add(&saboteur.cluster, workload, if rests { 3 * SLOW_BEAT } else { SLOW_BEAT });
-        }
+        costly.into_iter().for_each(|workload| occasional.add(&saboteur.cluster, workload, SLOW_BEAT));
         frequent.demand_progress(1).await;
         let visitor = equipment.has_visitors.then(|| Visitor::new(plan::DAEMONS_OF_A_ROLE + 1));
         Trial { saboteur, workloads, frequent, occasional, visitor, faults: 0, slowest_recovery: Duration::ZERO }

@@ -77,10 +77,8 @@ async fn the_archive_follows_a_failover_and_leaves_out_what_that_discarded() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn points_cover_a_new_group_a_move_under_way_and_a_removed_group() {
-    if number_from_environment("HOWDAH_RESTORES", 0) == 0 {
-        return;
-    }
     let options = without_fsync();
     let mut cluster = Cluster::start_with(options.clone()).await;
     let (store, backups) = (store_beside(&cluster), start_backups(&cluster).await);
