@@ -57,8 +57,9 @@ fn invalid(message: impl Into<String>) -> SqlError {
     SqlError::raised(SqlState::INVALID_PARAMETER_VALUE, message)
 }
 
+/// A standby's address counts too: it may have been the primary's when the caller read it.
 fn group_at(catalog: &Catalog, address: &str) -> SqlResult<GroupId> {
-    let found = catalog.groups.iter().find(|(_, group)| group.address == address);
+    let found = catalog.groups.iter().find(|(_, group)| group.members().any(|(_, member)| member == address));
     found.map(|(&id, _)| id).ok_or_else(|| invalid(format!("there is no worker at {address}")))
 }
 

@@ -1,11 +1,9 @@
 //! A proxy on loopback in front of each daemon, through which the others reach it until a partition comes between.
 
-use crate::cluster::entries;
 use crate::{Cluster, Process};
 use howdah_common::port::ReservedPort;
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
-use std::path::Path;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -14,6 +12,9 @@ pub struct Network {
     partitions: watch::Sender<Vec<Partition>>,
     _proxies: JoinSet<()>,
 }
+
+/// The state of such a socket in `/proc/net/tcp`.
+const ESTABLISHED: &str = " 01 ";
 
 /// A connection's, from the caller to the callee.
 type Ports = (u16, u16);
@@ -56,7 +57,7 @@ impl Network {
 
     /// Cuts each daemon on one side off from those on the other. Clients still reach every coordinator.
     pub fn partition(&self, sides: [Vec<Process>; 2], resets: bool) {
-        let first_connections = sides.each_ref().map(|side| connections_of(side));
+        let first_connections = sides.each_ref().map(|side| connections_of(side, ESTABLISHED));
         self.partitions.send_modify(|partitions| partitions.push(Partition { sides, first_connections, resets }));
     }
 
@@ -100,20 +101,22 @@ impl Partition {
         };
         match self.first_connections.iter().position(|connections| connections.contains(&ports)) {
             Some(callers_side) => callers_side != side,
-            None => connections_of(&self.sides[1 - side]).contains(&ports),
+            None => connections_of(&self.sides[1 - side], &format!(":{:04X}", ports.0)).contains(&ports),
         }
     }
 }
 
-/// Every daemon calls from the same address, so a caller is known by who owns its socket.
-fn connections_of(daemons: &[Process]) -> HashSet<Ports> {
-    let descriptors = daemons.iter().flat_map(|it| entries(Path::new(&format!("/proc/{}/fd", it.pid))));
-    let owned: HashSet<_> = descriptors.filter_map(|descriptor| descriptor.read_link().ok()).collect();
+/// Every daemon calls from the same address, so a caller is known by who owns its socket. Only the lines of the kernel's
+/// table that have `clue` are read, for there may be thousands.
+fn connections_of(daemons: &[Process], clue: &str) -> HashSet<Ports> {
+    let descriptors = daemons.iter().filter_map(|it| std::fs::read_dir(format!("/proc/{}/fd", it.pid)).ok()).flatten();
+    let owned: Vec<_> = descriptors.filter_map(|descriptor| descriptor.ok()?.path().read_link().ok()).collect();
     let port = |address: &str| u16::from_str_radix(address.rsplit(':').next()?, 16).ok();
     let table = std::fs::read_to_string("/proc/net/tcp").expect("cannot list the sockets");
     let connection = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().take(10).collect();
-        owned.contains(Path::new(&format!("socket:[{}]", fields[9]))).then(|| port(fields[1]).zip(port(fields[2])))?
+        let socket = format!("socket:[{}]", fields[9]);
+        owned.iter().any(|target| target.as_os_str() == &*socket).then(|| port(fields[1]).zip(port(fields[2])))?
     };
-    table.lines().filter_map(connection).collect()
+    table.lines().filter(|line| line.contains(clue)).filter_map(connection).collect()
 }

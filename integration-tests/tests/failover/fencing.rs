@@ -18,7 +18,20 @@ async fn nothing_is_believed_that_a_failover_could_undo() {
     a_replaced_primary_serves_nothing(&cluster, &network).await;
     a_reinstated_primary_has_no_old_backend(&cluster, &network).await;
     an_unreplicated_commit_counts_for_nothing(&mut cluster).await;
+    a_former_primarys_address_still_names_its_group(&cluster).await;
     await_tidiness(&cluster).await;
+}
+
+async fn a_former_primarys_address_still_names_its_group(cluster: &Cluster) {
+    let placements = "pg_dist_placement p JOIN pg_dist_shard USING (shardid) WHERE logicalrelid = 'notes'::regclass";
+    let call = format!(
+        "SELECT citus_move_shard_placement(shardid, a.nodename, a.nodeport, b.nodename, b.nodeport)
+         FROM pg_dist_node a, pg_dist_node b, {placements}
+           AND (p.groupid, a.groupid, b.groupid, a.noderole, b.noderole) = (1, 1, 2, 'secondary', 'secondary')"
+    );
+    let mut session = cluster.connect().await;
+    session.execute(&call).await;
+    assert_eq!(session.execute(&format!("SELECT groupid FROM {placements}")).await.lines(), ["2", "2"]);
 }
 
 /// The primary and a coordinator that still believes in it are cut off from the rest. It is paused too, so that when it
@@ -65,6 +78,8 @@ async fn a_replaced_primary_serves_nothing(cluster: &Cluster, network: &Network)
 async fn a_reinstated_primary_has_no_old_backend(cluster: &Cluster, network: &Network) {
     let (primary, standby) = home(cluster).await;
     let mut old_backend = cluster.await_postgres(&primary).await;
+    // As it exits it waits for the standby.
+    old_backend.execute("SELECT howdah.switch_mode('reconcile'); CREATE TEMP TABLE scrap ()").await;
     let coordinators: Vec<_> = cluster.processes().iter().filter(|it| it.sql_url.is_some()).cloned().collect();
     let depositions = || -> usize {
         coordinators.iter().map(|it| log_of(cluster, &it.name).matches("group=1 change=Depose").count()).sum()

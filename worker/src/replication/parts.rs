@@ -20,13 +20,14 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::TcpListener;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 
 /// Marks data that this worker has made and no group has accepted, so that a copy may replace it.
 const DISPOSABLE: &str = "disposable";
 const POLL: Duration = Duration::from_millis(10);
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const LOGS_HINT_BITS: &str = "SELECT 'on' IN (current_setting('wal_log_hints'), current_setting('data_checksums'))";
 
@@ -166,7 +167,11 @@ impl Site {
             monitor.configure_primary(&self.member.group()).await?;
             // A reader may hold up a promotion. And a commit of an earlier term, which may still wait for a standby,
             // must show before any doubt about it is resolved.
-            monitor.end_other_backends().await?;
+            match timeout(EXIT_PATIENCE, monitor.end_other_backends()).await {
+                Ok(ended) => ended?,
+                // One that drops its temporary tables waits for a standby, which waits for this worker to serve.
+                Err(_) => self.supervisor.run(Vec::new()).await?,
+            }
             if monitor.value("SELECT pg_is_in_recovery()").await? {
                 monitor.connect().await?.batch_execute("SELECT pg_promote(false)").await?;
                 while monitor.value("SELECT pg_is_in_recovery()").await? {

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 /// Time for the last checkpoint. Cutting it short loses nothing, but the next start must replay the log.
 const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(20);
+const STANDBY_PATIENCE: Duration = Duration::from_secs(1);
 const QUIT_PATIENCE: Duration = Duration::from_secs(2);
 const STARTUP_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -41,9 +42,19 @@ pub fn end_postgres(data: &Path) -> anyhow::Result<()> {
     if let Some(postmaster) = PidFile::read(data).map(|file| file.pid).filter(|pid| find().contains(pid)) {
         process::signal(&find(), Signal::SIGCONT);
         process::signal(&[postmaster], Signal::SIGINT);
-        process::wait_until(SHUTDOWN_PATIENCE, || !works_in(postmaster, &directory));
+        let has_ended = || !works_in(postmaster, &directory);
+        process::wait_until(STANDBY_PATIENCE, has_ended);
+        if !find().into_iter().any(awaits_standby) {
+            process::wait_until(SHUTDOWN_PATIENCE, has_ended);
+        }
     }
     process::end(find, Signal::SIGQUIT, QUIT_PATIENCE)
+}
+
+/// A backend drops its temporary tables as it exits, and no signal but SIGQUIT ends that commit's wait for a standby.
+fn awaits_standby(pid: Pid) -> bool {
+    let title = String::from_utf8_lossy(&process::read(pid, "cmdline").unwrap_or_default()).into_owned();
+    title.contains("[local]") && title.contains(" waiting for ")
 }
 
 /// A postmaster that has only just been spawned has yet to enter its data directory and sign it.
