@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, block_in_place};
 
 pub struct Network {
     partitions: watch::Sender<Vec<Partition>>,
@@ -101,7 +101,9 @@ impl Partition {
         };
         match self.first_connections.iter().position(|connections| connections.contains(&ports)) {
             Some(callers_side) => callers_side != side,
-            None => connections_of(&self.sides[1 - side], &format!(":{:04X}", ports.0)).contains(&ports),
+            None => {
+                block_in_place(|| connections_of(&self.sides[1 - side], &format!(":{:04X}", ports.0))).contains(&ports)
+            }
         }
     }
 }
