@@ -20,6 +20,7 @@ const LOST_CONNECTION: [&str; 2] = ["08", "57P"];
 const EXCUSABLE: [&str; 4] = ["40001", DEADLOCK, "58000", DISK_FULL];
 const DISK_FULL: &str = "53100";
 const DEADLOCK: &str = "40P01";
+const URGING: Duration = Duration::from_millis(50);
 const PAUSE_AFTER_MISS: Duration = Duration::from_millis(100);
 /// How far apart clients may start within one beat.
 const JITTER: Duration = Duration::from_millis(15);
@@ -265,6 +266,15 @@ impl Load {
     pub fn urge_one(&self, workload: &str) {
         if !self.records().iter().any(|record| record.workload == workload && record.busy_since.is_some()) {
             self.urges[workload].notify_one();
+        }
+    }
+
+    /// As [`Load::demand_progress`], but sooner: a workload is urged for as long as one of its clients lags.
+    pub async fn hasten_progress(&self, successes: u64) {
+        let (before, mut progress) = (self.records(), std::pin::pin!(self.demand_progress(successes)));
+        while timeout(URGING, &mut progress).await.is_err() {
+            let lagging = before.iter().zip(self.records()).filter(|(before, now)| now.done < before.done + successes);
+            lagging.for_each(|(_, now)| self.urges[&now.workload].notify_waiters());
         }
     }
 

@@ -143,7 +143,7 @@ impl Trial {
         sleep(fault.duration).await;
         let healing = Instant::now();
         saboteur.heal().await;
-        urging(&self.frequent, self.frequent.demand_progress(2)).await;
+        self.frequent.hasten_progress(2).await;
         self.slowest_recovery = self.slowest_recovery.max(healing.elapsed());
         eprintln!("    recovered in {:.1?}", healing.elapsed());
         let recovered = tokio::time::Instant::now();
@@ -162,7 +162,7 @@ impl Trial {
         if let Some(visitor) = &mut self.visitor {
             visitor.see_off(&mut self.saboteur.cluster).await;
         }
-        urging(&self.occasional, self.occasional.demand_progress(1)).await;
+        self.occasional.hasten_progress(1).await;
         self.frequent.stop().await;
         self.occasional.stop().await;
         eprintln!("{}", summary([self.frequent.records(), self.occasional.records()].concat()));
@@ -182,14 +182,6 @@ impl Trial {
 
     fn violations(&self) -> Vec<String> {
         [self.frequent.violations(), self.occasional.violations()].concat()
-    }
-}
-
-/// Spares the clients their waits for a beat meanwhile.
-async fn urging(load: &Load, wait: impl Future<Output = ()>) {
-    let mut wait = std::pin::pin!(wait);
-    while tokio::time::timeout(POLL, &mut wait).await.is_err() {
-        load.urge();
     }
 }
 
