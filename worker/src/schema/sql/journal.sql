@@ -164,6 +164,8 @@ BEGIN
         END IF;
         IF object.command_tag = 'CREATE VIEW' THEN
             PERFORM howdah.rewrite_view(object.relation, howdah.mode());
+        ELSIF tag IN ('CREATE POLICY', 'ALTER POLICY', 'CREATE RULE') THEN
+            PERFORM howdah.check_trees_read_no_catalog(object.relation);
         ELSIF tag IN ('CREATE FUNCTION', 'CREATE PROCEDURE') THEN
             PERFORM howdah.rewrite_function(object.objid, howdah.mode());
         ELSIF tag IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW') THEN

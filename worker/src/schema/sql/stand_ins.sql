@@ -126,6 +126,15 @@ BEGIN
     WHERE oid = view AND relispopulated AND howdah.query_as_run(definition) ~ '\mhowdah\."?pg_';
 END $$;
 
+-- Follows the command that defines a policy or a rule, which are not rewritten.
+CREATE FUNCTION howdah.check_trees_read_no_catalog(relation oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    PERFORM howdah.refuse(format('a policy or a rule cannot read the catalog %s', catalog::regclass), 'Read it through a view or a function.')
+    FROM (SELECT concat(polqual, polwithcheck) FROM pg_policy WHERE polrelid = relation
+          UNION ALL SELECT concat(ev_qual, ev_action) FROM pg_rewrite WHERE ev_class = relation AND ev_type <> '1') trees (tree)
+    JOIN howdah.disguises ON strpos(tree, format(':relid %s ', catalog)) > 0;
+END $$;
+
 -- Stored code was rewritten when the name meant the catalog.
 CREATE FUNCTION howdah.check_hides_no_catalog(relation oid) RETURNS void LANGUAGE plpgsql STABLE AS $$
 BEGIN
