@@ -5,28 +5,24 @@
 use super::calls::{ask_home, call_all};
 use super::change;
 use crate::executor::{Call, Executor};
-use howdah_common::error::SqlResult;
+use howdah_common::error::{SqlResult, SqlState};
 use std::time::{Duration, Instant};
 
-const LOCK_NOT_AVAILABLE: &str = "55P03";
 const SHORTEST_WAIT: Duration = Duration::from_millis(50);
 /// Longer waits outlast transactions that overlap without end.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
-const LOCK_TIMEOUT: &str =
-    "SELECT setting FROM pg_catalog.pg_settings WHERE name OPERATOR(pg_catalog.=) 'lock_timeout'";
 
 /// Runs the statements in the implicit transaction, which holds nothing yet. Returns the tag of the first.
 pub async fn run(executor: &mut Executor, statements: &[String]) -> SqlResult<String> {
-    let own_timeout = ask_home(executor, Call::internal(LOCK_TIMEOUT)).await?.and_then(|it| it.parse().ok());
-    let own_timeout = Duration::from_millis(own_timeout.unwrap_or_default());
+    let own_timeout = executor.settings.lock_timeout();
     let (start, output) = (Instant::now(), executor.client.position());
     loop {
         let wait = (start.elapsed() / 20).clamp(SHORTEST_WAIT, LONGEST_WAIT);
         executor.transaction.open_implicitly();
         match attempt(executor, statements, wait).await {
-            Ok(tag) => return limit_waits(executor, own_timeout).await.map(|()| tag),
+            Ok(tag) => return limit_waits(executor, own_timeout.unwrap_or_default()).await.map(|()| tag),
             Err(error)
-                if error.code() == LOCK_NOT_AVAILABLE && (own_timeout.is_zero() || start.elapsed() < own_timeout) => {}
+                if error.is(SqlState::LOCK_NOT_AVAILABLE) && own_timeout.is_none_or(|most| start.elapsed() < most) => {}
             Err(error) => return Err(error),
         }
         executor.start_over(output).await?;
