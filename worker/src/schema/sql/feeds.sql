@@ -147,7 +147,7 @@ BEGIN
                WHEN condition = 'true' THEN format('COPY %s TO STDOUT', t.store::regclass)
                ELSE format('COPY (SELECT %s FROM ONLY %s WHERE %s) TO STDOUT', list, t.store::regclass, condition) END
            || CASE WHEN is_plain THEN ' (FORMAT binary)' ELSE '' END,
-           condition, CASE WHEN t.is_entries THEN 0 ELSE howdah.stored_size(t.store) END
+           condition, CASE WHEN t.is_entries THEN 0 ELSE coalesce(howdah.stored_size(t.store), 0) END
     FROM jsonb_array_elements(feed.tables) WITH ORDINALITY items (item, n),
          jsonb_to_record(item) t (name text, store oid, has_rows boolean, is_unlogged boolean, is_entries boolean, position text),
          howdah.column_list(t.store, howdah.stored_columns(t.store), '%I') list,

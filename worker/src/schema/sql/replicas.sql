@@ -60,14 +60,25 @@ BEGIN
     FROM howdah.entry_tables(colocation) entries, unnest(hashes) span;
 END $$;
 
+-- The DDL that the lock waits for may drop the table, or the replica that it belongs to.
+CREATE FUNCTION howdah.lock_unless_dropped(store regclass, mode text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    name text := store;
+BEGIN
+    IF name <> store::oid::text THEN
+        EXECUTE format('LOCK TABLE ONLY %s IN %s MODE', name, mode);
+    END IF;
+EXCEPTION WHEN undefined_table OR invalid_schema_name THEN
+    NULL;
+END $$;
+
 CREATE FUNCTION howdah.drop_replica(own bigint) RETURNS void LANGUAGE plpgsql SET client_min_messages = warning AS $$
 DECLARE
     r howdah.replicas;
     schemas text;
 BEGIN
     -- A sync window has its tables locked before it needs the record.
-    PERFORM howdah.execute(ARRAY[format('LOCK TABLE ONLY %s', shard::regclass)])
-    FROM howdah.stores JOIN pg_class ON oid = shard WHERE replica = own;
+    PERFORM howdah.lock_unless_dropped(shard, 'ACCESS EXCLUSIVE') FROM howdah.stores WHERE replica = own;
     DELETE FROM howdah.replicas WHERE id = own RETURNING * INTO r;
     IF FOUND THEN
         DELETE FROM howdah.stores WHERE replica = own;
@@ -82,8 +93,8 @@ DECLARE
     former jsonb := (SELECT tables FROM howdah.feeds WHERE id = own);
 BEGIN
     -- The lock keeps another feed from beginning to rely on an identity that is being restored.
-    PERFORM howdah.execute(ARRAY[format('LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE', store::regclass)])
-    FROM jsonb_to_recordset(former) t (store oid) JOIN howdah.identities USING (store) JOIN pg_class ON oid = store;
+    PERFORM howdah.lock_unless_dropped(store, 'SHARE UPDATE EXCLUSIVE')
+    FROM jsonb_to_recordset(former) t (store oid) JOIN howdah.identities USING (store);
     DELETE FROM howdah.feeds WHERE id = own;
     IF FOUND THEN
         EXECUTE format('DROP PUBLICATION IF EXISTS howdah_sync_%s', own);
