@@ -26,6 +26,10 @@ impl Setback {
             ("P0002", _) => Setback::Gap(message.into()),
             // A slot that is in use, a standby, a lost connection, a conflict, a lack of resources or a shutdown.
             ("55006" | "25006" | "3D000", _) | (_, "08" | "40" | "53" | "57") => Setback::Passing(message.into()),
+            // PostgreSQL 15 says so if DDL commits just as it makes a slot.
+            ("XX000", _) if message.starts_with("cannot build an initial slot snapshot") => {
+                Setback::Passing(message.into())
+            }
             _ => Setback::Fault(message.into()),
         }
     }

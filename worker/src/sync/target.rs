@@ -49,6 +49,8 @@ struct State {
     /// Present while it follows its source.
     following: Option<Source>,
     has_unlogged: bool,
+    /// The source may have no feed yet.
+    is_publishing: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -64,17 +66,12 @@ pub async fn run(means: Arc<Means>, target: Arc<Target>, mut must_build: bool) {
     let mut pause = FIRST_PAUSE;
     loop {
         let Err(setback) = target.advance(&means, &mut must_build).await;
-        let source = target.state.lock().following.take();
-        if source.is_some() {
+        if target.state.lock().following.take().is_some() {
             pause = FIRST_PAUSE;
         }
-        let setback = match (setback, source) {
-            // DDL fails a window in many ways, and the source knows if that was the cause.
-            (fault @ Setback::Fault(_), Some(mut source)) => match target.locate(&mut source, false).await {
-                Err(gap @ Setback::Gap(_)) => gap,
-                _ => fault,
-            },
-            (setback, _) => setback,
+        let setback = match setback {
+            fault @ Setback::Fault(_) => target.find_gap(&means).await.unwrap_or(fault),
+            setback => setback,
         };
         if !matches!(setback, Setback::LockTimeout) {
             tracing::info!(replica = target.replica.id, "replica sync is held up: {setback}");
@@ -159,7 +156,9 @@ impl Target {
 
     async fn build(&self, writer: &mut Writer<'_>, source: &mut Source) -> Result<(), Setback> {
         self.forget_freshness();
+        self.state.lock().is_publishing = true;
         let publication = source.publish(self.replica.clone()).await?.into_inner();
+        self.state.lock().is_publishing = false;
         self.note(|progress| progress.snapshot = Some(rand::random()));
         let build = "SELECT howdah.build_replica($1::jsonb, $2::jsonb)";
         writer.call(build, &[(&self.replica.description, Type::TEXT), (&publication.tables, Type::TEXT)]).await?;
@@ -239,6 +238,15 @@ impl Target {
             self.note(|progress| (progress.stage, progress.problem) = (stage.into(), String::new()));
             sleep(HEARTBEAT).await;
         }
+    }
+
+    /// DDL fails a load or a window in many ways. If it was the cause, the source has lost its feed.
+    async fn find_gap(&self, means: &Means) -> Option<Setback> {
+        if self.state.lock().is_publishing {
+            return None;
+        }
+        let located = self.locate(&mut self.connect(means).await.ok()?, false).await;
+        located.err().filter(|setback| matches!(setback, Setback::Gap(_)))
     }
 
     async fn locate(&self, source: &mut Source, is_final: bool) -> Result<u64, Setback> {
