@@ -16,6 +16,7 @@ pub struct Wait {
     /// The waiter's. The holder's may have ended, since a session can hold an advisory lock for longer.
     pub transaction: TransactionId,
     pub holder: u32,
+    pub holder_idles: bool,
     pub group: GroupId,
 }
 
@@ -26,7 +27,7 @@ pub async fn waits(coordinator: &Coordinator) -> BTreeSet<Wait> {
         all.extend(reply.into_iter().flat_map(|reply| reply.waits).map(|wait| {
             let id = wait.transaction.unwrap_or_default();
             let transaction = TransactionId { started: id.started, coordinator: CoordinatorId(id.coordinator) };
-            Wait { waiter: wait.waiter, transaction, holder: wait.holder, group }
+            Wait { waiter: wait.waiter, transaction, holder: wait.holder, holder_idles: wait.holder_idles, group }
         }));
     }
     all

@@ -51,6 +51,26 @@ async fn a_deadlock_across_coordinators_ends_with_the_youngest() {
         assert_eq!(younger.execute("COMMIT").await.tags, ["ROLLBACK"]);
     }
     assert_eq!(cluster.connect().await.value("SELECT sum(n) FROM t").await, "3");
+    a_session_is_not_stuck_behind_itself(&cluster).await;
+}
+
+/// The read's steps run on connections of their own, which queue behind the DDL that waits for the session.
+async fn a_session_is_not_stuck_behind_itself(cluster: &Cluster) {
+    let (mut reader, mut changer) = (cluster.connect().await, cluster.connect().await);
+    changer
+        .execute(
+            "CREATE TABLE lone (k int, n int); SELECT create_distributed_table('lone', 'k', shard_count => 1);
+             INSERT INTO t VALUES (-1, 0); INSERT INTO lone VALUES (1, -1)",
+        )
+        .await;
+    let join = "SELECT count(*) FROM t JOIN lone ON t.k = lone.n";
+    reader.execute(&format!("{join}; BEGIN; TABLE lone")).await;
+    let read = async {
+        await_waiters(cluster, "1").await;
+        assert_eq!(reader.value(join).await, "1");
+        reader.execute("COMMIT").await;
+    };
+    tokio::join!(changer.execute("ALTER TABLE lone ADD spare int"), read);
 }
 
 #[tokio::test]

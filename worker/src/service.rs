@@ -86,12 +86,14 @@ impl worker_server::Worker for Service {
     }
 
     async fn list_waits(&self, _: Request<Empty>) -> Result<Response<Waits>, Status> {
-        let query = "SELECT coalesce(leader_pid, pid), unnest(pg_blocking_pids(pid)) \
-            FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
+        let query = "SELECT coalesce(leader_pid, pid), holder, \
+                   holder IN (SELECT pid FROM pg_stat_activity WHERE state LIKE 'idle%') \
+            FROM pg_stat_activity, unnest(pg_blocking_pids(pid)) holder WHERE wait_event_type = 'Lock'";
         let owner = |row: &Row, column| self.0.pool.owner_of(row.get(column));
         let wait = |row| {
             let (waiter, holder) = (owner(row, 0)?, owner(row, 1)?);
-            Some(Wait { waiter: waiter.session, transaction: waiter.transaction, holder: holder.session })
+            let holder_idles = row.get(2);
+            Some(Wait { waiter: waiter.session, transaction: waiter.transaction, holder: holder.session, holder_idles })
         };
         Ok(Response::new(Waits { waits: self.query(query, &[]).await?.iter().filter_map(wait).collect() }))
     }

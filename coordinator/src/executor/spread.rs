@@ -128,6 +128,9 @@ impl Executor {
         }
         let has_snapshot = is_fixed || self.hold_snapshot(survey.locks).await?;
         if !has_snapshot {
+            // Their locks would hold up DDL, and the session's own connections would then queue behind that.
+            let snapshot = std::mem::take(&mut self.spread.snapshot);
+            snapshot.into_iter().for_each(|(_, lease)| self.leases.close(lease));
             self.spread.leave();
         }
         let routed = self.route(if has_snapshot { step } else { otherwise }, Command::Select, run).await?;

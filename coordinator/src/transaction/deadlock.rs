@@ -1,4 +1,4 @@
-//! Ends deadlocks that span groups, which no one PostgreSQL can see.
+//! Ends the deadlocks that no PostgreSQL can see: those that span groups, or two connections of one session.
 //!
 //! Each coordinator looks only while one of its own statements is slow, and ends only its own transactions. They all
 //! choose the youngest of a cycle, so it has one victim.
@@ -19,7 +19,8 @@ const LONG_WAIT: Duration = Duration::from_secs(1);
 struct Wait {
     waiter: TransactionId,
     holder: TransactionId,
-    group: GroupId,
+    /// The group whose PostgreSQL can follow it further.
+    seen_by: Option<GroupId>,
 }
 
 /// Ends deadlocks, and logs each long wait once.
@@ -66,18 +67,19 @@ fn end(coordinator: &Coordinator, victims: &[TransactionId]) {
 fn between_waiters(waits: &BTreeSet<activity::Wait>) -> BTreeSet<Wait> {
     let transactions: BTreeMap<_, _> = waits.iter().map(|wait| (wait.waiter, wait.transaction)).collect();
     let edge = |wait: &activity::Wait| {
-        Some(Wait { waiter: wait.transaction, holder: *transactions.get(&wait.holder)?, group: wait.group })
+        let seen_by = (!wait.holder_idles).then_some(wait.group);
+        Some(Wait { waiter: wait.transaction, holder: *transactions.get(&wait.holder)?, seen_by })
     };
     waits.iter().filter_map(edge).collect()
 }
 
-/// The transactions that are the youngest in some cycle. One that lies within a group is left to its PostgreSQL.
+/// The transactions that are the youngest in some cycle. One that a PostgreSQL sees whole is left to it.
 fn victims(waits: &BTreeSet<Wait>) -> Vec<TransactionId> {
     let mut by_waiter: BTreeMap<TransactionId, Vec<Wait>> = BTreeMap::new();
     waits.iter().for_each(|wait| by_waiter.entry(wait.waiter).or_default().push(*wait));
     let is_victim = |&victim: &TransactionId| {
         // A path is known by its end, and by its one group for as long as it has only one.
-        let mut paths: Vec<_> = by_waiter[&victim].iter().map(|wait| (wait.holder, Some(wait.group))).collect();
+        let mut paths: Vec<_> = by_waiter[&victim].iter().map(|wait| (wait.holder, wait.seen_by)).collect();
         let mut seen = BTreeSet::new();
         while let Some(path @ (end, group)) = paths.pop() {
             if path == (victim, None) {
@@ -85,7 +87,7 @@ fn victims(waits: &BTreeSet<Wait>) -> Vec<TransactionId> {
             }
             if end < victim && seen.insert(path) {
                 let onward = by_waiter.get(&end).into_iter().flatten();
-                paths.extend(onward.map(|wait| (wait.holder, group.filter(|&group| group == wait.group))));
+                paths.extend(onward.map(|wait| (wait.holder, group.filter(|_| group == wait.seen_by))));
             }
         }
         false
@@ -98,12 +100,13 @@ mod tests {
     use super::*;
     use howdah_common::ids::CoordinatorId;
 
+    /// In group 0 the holder is idle.
     fn victims_of(waits: &[(u64, u64, u32)]) -> Vec<u64> {
         let id = |started| TransactionId { started, coordinator: CoordinatorId(1) };
         let waits = waits.iter().map(|&(waiter, holder, group)| Wait {
             waiter: id(waiter),
             holder: id(holder),
-            group: GroupId(group),
+            seen_by: (group > 0).then_some(GroupId(group)),
         });
         victims(&waits.collect()).into_iter().map(|victim| victim.started).collect()
     }
@@ -111,6 +114,11 @@ mod tests {
     #[test]
     fn the_youngest_of_a_cycle_across_groups_is_its_victim() {
         assert_eq!(victims_of(&[(1, 3, 1), (3, 2, 2), (2, 1, 1), (9, 1, 1)]), [3]);
+    }
+
+    #[test]
+    fn a_cycle_through_two_connections_of_a_session_has_one() {
+        assert_eq!(victims_of(&[(1, 2, 1), (2, 1, 0)]), [2]);
     }
 
     #[test]
