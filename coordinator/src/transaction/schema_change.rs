@@ -31,8 +31,8 @@ impl Executor {
         let changes = self.transaction.changes.clone().unwrap_or_default();
         if !only_rearrange(&changes) {
             self.run_deferred_constraints().await?;
+            crate::schema::confirm_copies(self).await?;
         }
-        crate::schema::confirm_copies(self).await?;
 
         let (coordinator, mut decision) = (self.coordinator.clone(), self.decision(GroupId::HOME));
         let version = loop {

@@ -132,7 +132,7 @@ async fn attempt(
     executor.transaction.open_implicitly();
     executor.hold_groups(Call::internal("SELECT howdah.hold_groups($1)").bind(ends.shard.is_none())).await?;
     // A schema change needs every group, and their connections may have yet to be opened.
-    let greet = Call::internal("SELECT howdah.check_key($1)").bind(&catalog.cluster_key.0);
+    let greet = Call::internal("SELECT howdah.rehearse_cut_over()");
     executor.call_each(executor.groups().into_iter().map(|group| (group, greet.clone())).collect()).await?;
 
     pause.hold(Hold::All, (trying.unwrap_or_default() / 10).clamp(LEAST_PATIENCE, MOST_PATIENCE)).await?;
@@ -195,6 +195,7 @@ async fn swap(
     }
     if has_triggers || has_code {
         schema::install_code(executor, &Vec::from_iter(ends.targets.iter().map(|target| target.group))).await?;
+        schema::confirm_copies(executor).await?;
     }
     Ok(())
 }

@@ -76,3 +76,19 @@ BEGIN
     PERFORM howdah.rename_piece(p.copy, p.id) FROM jsonb_to_recordset(r.wanted -> 'pieces') p (copy bigint, id bigint);
     RETURN has_triggers;
 END $$;
+
+-- Takes the steps for a shard that does not exist, and undoes them. A backend compiles and plans them on their first use,
+-- which takes longer than running them, and should not happen while clients wait.
+CREATE FUNCTION howdah.rehearse_cut_over() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    -- Real ids fit 31 bits.
+    unused CONSTANT bigint := 2 ^ 31;
+BEGIN
+    PERFORM howdah.fence('{}'), howdah.give_up(unused, unused, unused, '{}');
+    UPDATE howdah.replicas SET position = 0, wanted = jsonb_build_object('pieces', ARRAY[jsonb_build_object('copy', id, 'id', id)])
+    WHERE id = -unused;
+    PERFORM howdah.adopt(-unused, 0);
+    RAISE lock_not_available;
+EXCEPTION WHEN lock_not_available THEN
+    NULL;
+END $$;
