@@ -15,8 +15,8 @@ use sha2::{Digest, Sha256};
 const EPOCH: u64 = 946_684_800_000_000;
 const NOW: &str = "SELECT pg_catalog.encode(pg_catalog.timestamptz_send(pg_catalog.now()), 'hex')";
 const SET_CLOCK: &str = "SELECT pg_catalog.set_config('howdah.clock', $1, true)";
-const INTRODUCE: &str = "SELECT howdah.introduce($1, $2, true)";
-const INTRODUCE_FOR_GOOD: &str = "SELECT howdah.introduce($1, $2, false)";
+const INTRODUCE: &str = "SELECT howdah.introduce($1, $2, $3, true)";
+const INTRODUCE_FOR_GOOD: &str = "SELECT howdah.introduce($1, $2, $3, false)";
 
 #[derive(Default)]
 pub struct TransactionClock {
@@ -123,24 +123,26 @@ impl Executor {
             return work;
         }
         if clock.introduces_session {
-            work = work.preceded_by(self.introduction(Call::internal(INTRODUCE)));
+            let keeps_time = self.clock_source().map_or(clock.time.is_none(), |source| source == work.group);
+            work = work.preceded_by(self.introduction(Call::internal(INTRODUCE), keeps_time));
         }
-        match clock.time.filter(|_| clock.is_read_by_code && clock.source != Some(work.group)) {
+        match clock.time.filter(|_| clock.source != Some(work.group)) {
             Some(time) => work.preceded_by(Call::internal(SET_CLOCK).bind(self.signed(time, since_2000(now())))),
             None => work,
         }
     }
 
-    fn introduction(&self, call: Call) -> Call {
+    /// With `keeps_time`, the group's own clock is the transaction's.
+    fn introduction(&self, call: Call, keeps_time: bool) -> Call {
         let began = since_2000(self.attempt.began);
-        call.bind(self.leases.handle.number).bind(self.signed(began, began))
+        call.bind(self.leases.handle.number).bind(self.signed(began, began)).bind(keeps_time)
     }
 
     /// Precedes a `CALL` outside a transaction. From PostgreSQL 18 on it can commit only if it is first in its task.
     pub async fn introduce_to_procedure(&mut self, group: GroupId) -> SqlResult<()> {
         self.transaction.clock.introduces_session = false;
         // No other session gets a connection on which opaque work has run.
-        let work = self.introduction(Call::internal(INTRODUCE_FOR_GOOD)).into_work(group).opaque();
+        let work = self.introduction(Call::internal(INTRODUCE_FOR_GOOD), true).into_work(group).opaque();
         self.collect_work(vec![work]).await?;
         self.allow_replanning();
         Ok(())

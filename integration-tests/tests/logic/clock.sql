@@ -55,6 +55,12 @@ BEGIN ISOLATION LEVEL REPEATABLE READ;
 UPDATE stamped SET note = '' RETURNING k, changed = now();
 COMMIT;
 
+-- SQL that arrives as an argument.
+CREATE FUNCTION time_of(query text) RETURNS timestamptz LANGUAGE plpgsql AS $$ DECLARE t timestamptz; BEGIN
+    EXECUTE query INTO t; RETURN t; END $$;
+UPDATE stamped SET note = '' RETURNING k, time_of('SELECT now()') = changed, time_of('SELECT CURRENT_TIMESTAMP') = changed;
+SELECT time_of('SELECT now()') = now();
+
 -- Policies and views.
 CREATE ROLE timekeeper;
 ALTER TABLE stamped ENABLE ROW LEVEL SECURITY;

@@ -55,6 +55,7 @@ SELECT refobjid::regclass FROM pg_depend JOIN pg_rewrite r ON r.oid = objid WHER
 CREATE VIEW by_key AS SELECT relname FROM pg_class WHERE relname = 'orders' GROUP BY oid;
 TABLE by_key;
 DO $$ BEGIN PERFORM FROM by_key; END $$; -- refused
+SELECT answer('SELECT count(*) FROM by_key'); -- refused
 CREATE MATERIALIZED VIEW kept AS SELECT relname FROM pg_class WHERE relname = 'orders';
 REFRESH MATERIALIZED VIEW kept;
 TABLE kept;

@@ -85,6 +85,22 @@ BEGIN
     RETURN source;
 END $$;
 
+-- For text that is about to be run, of which the coordinator could not know that it reads the time. DDL stays as it is.
+CREATE FUNCTION howdah.on_transactions_clock(source text) RETURNS text LANGUAGE plpgsql STABLE PARALLEL SAFE AS $$
+DECLARE
+    shared text := howdah.with_shared_clock(source);
+BEGIN
+    IF shared = source OR source ~* '(^|;)\s*(create|alter|do)\M' THEN
+        RETURN source;
+    ELSIF current_setting('howdah.clock', true) <> '' THEN
+        RETURN shared;
+    ELSIF current_setting('howdah.keeps_time', true) = 'false' OR NOT howdah.is_home() AND howdah.has_clock_code() THEN
+        PERFORM howdah.refuse('SQL that is passed to a function cannot read the time in this worker group',
+                              'Pass the time as a value, or read it in the function''s own code.');
+    END IF;
+    RETURN source;
+END $$;
+
 -- moddatetime is the trigger function of PostgreSQL's extension of that name.
 CREATE FUNCTION howdah.mentions_clock(source text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN source ~* '\m((now|(transaction|statement)_timestamp)\s*\(|(current_|local)(date|time|timestamp)\M|moddatetime\M)';

@@ -2,11 +2,12 @@
 
 -- Precedes each task of a statement whose code may ask for the session's id or the statement's time. `statement` has
 -- that time, for howdah.signed_times. A procedure needs them beyond its first transaction.
-CREATE FUNCTION howdah.introduce(pid int, statement text, is_local boolean) RETURNS void
+CREATE FUNCTION howdah.introduce(pid int, statement text, keeps_time boolean, is_local boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM set_config('howdah.pid', pid::text, is_local), set_config('howdah.statement', statement, is_local),
-            set_config('howdah.role_writes', howdah.role_writes()::text, is_local)
+            set_config('howdah.role_writes', howdah.role_writes()::text, is_local),
+            set_config('howdah.keeps_time', keeps_time::text, is_local)
     WHERE current_setting('howdah.statement', true) IS DISTINCT FROM statement;
 END $$;
 

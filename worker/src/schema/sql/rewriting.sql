@@ -253,6 +253,12 @@ CREATE FUNCTION howdah.search_path() RETURNS name[] LANGUAGE sql STABLE PARALLEL
 -- Text that is about to be run, whoever made it. It pins no search_path, to be quick.
 CREATE FUNCTION howdah.dynamic_sql(source text, path name[]) RETURNS text LANGUAGE plpgsql STABLE PARALLEL SAFE AS $$
 BEGIN
+    IF howdah.mentions_clock(source) THEN
+        source := howdah.on_transactions_clock(source);
+    END IF;
+    IF EXISTS (SELECT FROM howdah.unfiltered_views) THEN
+        PERFORM howdah.check_views_filtered(source);
+    END IF;
     RETURN CASE WHEN howdah.may_need_rewriting(source) THEN howdah.as_run(source, 'dynamic', path) ELSE source END;
 END $$;
 

@@ -67,6 +67,18 @@ RETURN howdah.as_run(definition, 'sql', '{pg_catalog}');
 CREATE TABLE howdah.given_views (relation oid PRIMARY KEY, action pg_node_tree NOT NULL, updatable int2[] NOT NULL);
 GRANT SELECT ON howdah.given_views TO PUBLIC;
 
+-- Those that could not be rewritten. It may also list some that are gone. It only spares dynamic SQL a look for them.
+CREATE TABLE howdah.unfiltered_views (relation oid NOT NULL);
+GRANT SELECT ON howdah.unfiltered_views TO PUBLIC;
+
+CREATE FUNCTION howdah.check_views_filtered(source text) RETURNS void LANGUAGE plpgsql STABLE PARALLEL SAFE AS $$
+BEGIN
+    PERFORM howdah.refuse(format('SQL that is passed to a function cannot use view "%s", which needs a catalog itself', view),
+                          'Make the view do without the catalog''s system columns, key and row type.')
+    FROM jsonb_extract_path_text(howdah.needs_of_code(source), 'provisions', '0', 'Unfiltered') view
+    WHERE view IS NOT NULL AND source !~* '^\s*(create|alter|drop|grant|revoke|comment)\M';
+END $$;
+
 CREATE FUNCTION howdah.pg_column_is_updatable(view regclass, number int2, with_triggers boolean) RETURNS boolean LANGUAGE sql STABLE
 RETURN coalesce((SELECT number = ANY (updatable) FROM howdah.given_views WHERE relation = view AND NOT with_triggers),
                 pg_column_is_updatable(view, number, with_triggers));
@@ -103,6 +115,7 @@ BEGIN
     PERFORM howdah.switch_mode(mode);
 EXCEPTION WHEN syntax_error_or_access_rule_violation OR feature_not_supported THEN
     DELETE FROM howdah.given_views WHERE relation = view;
+    INSERT INTO howdah.unfiltered_views SELECT view EXCEPT TABLE howdah.unfiltered_views;
 END $$;
 
 -- Follows an extension's script.
