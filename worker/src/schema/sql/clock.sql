@@ -109,9 +109,11 @@ RETURN source ~* '\m((now|(transaction|statement)_timestamp)\s*\(|(current_|loca
 CREATE VIEW howdah.code_objects AS
 SELECT kind, id, relation, age(made) <= 0 AS is_new,
        -- These are now(), transaction_timestamp() and the keywords.
-       tree ~ ':funcid (1299|2647) |SQLVALUEFUNCTION :op [0-8] ' OR howdah.mentions_clock(source) AS reads_clock,
+       CASE WHEN is_users THEN tree ~ ':funcid (1299|2647) |SQLVALUEFUNCTION :op [0-8] ' OR howdah.mentions_clock(source) END
+           AS reads_clock,
        -- These are nextval() and pg_notify().
-       kind = 'function' AND (tree ~ ':funcid (1574|3036) ' OR howdah.mentions_errand(source)) AS has_errands
+       CASE WHEN is_users THEN kind = 'function' AND (tree ~ ':funcid (1574|3036) ' OR howdah.mentions_errand(source)) END
+           AS has_errands
 FROM (SELECT 'function', oid, 0::oid, pronamespace, xmin, concat(prosqlbody, proargdefaults), prosrc FROM pg_proc
       WHERE oid >= 16384 AND (prosrc = 'moddatetime' OR NOT EXISTS (
           SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, pg_proc.oid, 'e')))
@@ -129,8 +131,10 @@ FROM (SELECT 'function', oid, 0::oid, pronamespace, xmin, concat(prosqlbody, pro
             UNION ALL
             SELECT 'rule', oid, ev_class, xmin, ev_action::text FROM pg_rewrite WHERE oid >= 16384
            ) part (kind, id, relation, made, tree)
-      JOIN pg_class c ON c.oid = part.relation) code (kind, id, relation, namespace, made, tree, source)
-WHERE id >= 16384 AND namespace <> 'pg_catalog'::regnamespace AND NOT howdah.is_hidden(namespace::regnamespace::text);
+      JOIN pg_class c ON c.oid = part.relation) code (kind, id, relation, namespace, made, tree, source),
+     -- PostgreSQL takes a search for cheap, and without each CASE would search Howdah's own code before it leaves that out.
+     LATERAL (SELECT namespace <> 'pg_catalog'::regnamespace AND NOT howdah.is_hidden(namespace::regnamespace::text)) owner (is_users)
+WHERE id >= 16384 AND is_users;
 GRANT SELECT ON howdah.code_objects TO PUBLIC;
 
 -- The coordinator writes out the defaults of a distributed table, for every statement that it can see.
@@ -144,10 +148,8 @@ END $$;
 CREATE FUNCTION howdah.relations_read_clock(relations oid[], kinds text[]) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN relations <> '{}' AND EXISTS (
-        SELECT FROM unnest(relations) wanted,
-            LATERAL (SELECT FROM howdah.code_objects
-                     WHERE relation = wanted AND kind = ANY (kinds) AND kind NOT IN ('function', 'domain default')
-                       AND reads_clock LIMIT 1) found);
+        SELECT FROM howdah.code_objects
+        WHERE relation = ANY (relations) AND kind = ANY (kinds) AND kind NOT IN ('function', 'domain default') AND reads_clock);
 END $$;
 
 -- The statement that defines one of howdah.code_objects anew, as it is. NULL if it follows another object's.

@@ -157,10 +157,14 @@ BEGIN
     FROM item i JOIN held h USING (colocation) ORDER BY i.ordinality, h.id;
 
     RETURN QUERY
-    SELECT 'function', p.oid, 0::bigint, coalesce(i.namespace, p.oid), md5(concat(p, i.namespace)), p.prosrc
-    FROM pg_proc p LEFT JOIN jsonb_to_recordset(items) i (kind text, name text, namespace oid)
-        ON p.oid = CASE i.kind WHEN 'function' THEN to_regprocedure(i.name) END
-    WHERE p.oid >= 16384 AND (i.name IS NOT NULL OR p.prorettype = 'trigger'::regtype AND howdah.sees_its_shard(p));
+    WITH declared AS (
+        SELECT to_regprocedure(i.name)::oid AS oid, i.namespace
+        FROM jsonb_to_recordset(items) i (kind text, name text, namespace oid) WHERE i.kind = 'function'
+    )
+    SELECT 'function', p.oid, 0::bigint, coalesce(d.namespace, p.oid), md5(concat(p, d.namespace)), p.prosrc
+    FROM pg_proc p LEFT JOIN declared d USING (oid)
+    WHERE p.oid = ANY (ARRAY(SELECT oid FROM declared UNION SELECT tgfoid FROM pg_trigger)) AND p.oid >= 16384
+      AND p.pronamespace <> 'howdah'::regnamespace AND (d.oid IS NOT NULL OR howdah.sees_its_shard(p));
 END $$;
 
 CREATE FUNCTION howdah.has_object(kind text, id oid) RETURNS boolean LANGUAGE sql STABLE

@@ -15,13 +15,15 @@ RETURN function.oid >= 16384 AND function.provolatile <> 'i'
 CREATE FUNCTION howdah.source_of(p pg_proc) RETURNS text LANGUAGE sql STABLE
 RETURN concat_ws(E';\n', coalesce(pg_get_function_sqlbody((p).oid), (p).prosrc), pg_get_expr((p).proargdefaults, 0));
 
--- The functions that a source seems to call, but for built-in ones and what rewriting.sql has put in.
+-- The functions that a source seems to call, but for built-in ones and what rewriting.sql has put in. Each OFFSET keeps
+-- PostgreSQL from reading all functions in place of looking up a few names.
 CREATE FUNCTION howdah.seemingly_called(source text) RETURNS SETOF oid LANGUAGE sql STABLE BEGIN ATOMIC
-    SELECT p.oid FROM regexp_matches(source, '(\w+)"?\s*\(', 'g') word, pg_proc p
-    WHERE p.proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) AND p.oid >= 16384
+    SELECT p.oid FROM regexp_matches(source, '(\w+)"?\s*\(', 'g') word,
+         LATERAL (SELECT oid, proname, pronamespace FROM pg_proc WHERE proname = ANY (ARRAY[word[1], lower(word[1])]::name[]) OFFSET 0) p
+    WHERE p.oid >= 16384
       AND NOT starts_with(p.pronamespace::regnamespace::text, 'howdah_shard_')
       AND (p.pronamespace <> 'howdah'::regnamespace OR p.proname !~ '^(dynamic_sql|search_path|check_roles_watched|shown_(settings|durability))$'
-           AND NOT EXISTS (SELECT FROM pg_proc WHERE proname = p.proname AND oid < 16384));
+           AND NOT EXISTS (SELECT FROM pg_proc WHERE proname = p.proname AND oid < 16384 OFFSET 0));
 END;
 
 -- The sources of some functions and of every user's function that they seem to call.
@@ -31,8 +33,8 @@ BEGIN
         WITH RECURSIVE called (oid, source) AS (
             SELECT p.oid, howdah.source_of(p) FROM pg_proc p WHERE p.oid = ANY (functions)
             UNION
-            SELECT p.oid, howdah.source_of(p)
-            FROM called, howdah.seemingly_called(called.source) callee JOIN pg_proc p ON p.oid = callee)
+            SELECT callee, (SELECT howdah.source_of(p) FROM pg_proc p WHERE p.oid = callee)
+            FROM called, howdah.seemingly_called(called.source) callee)
         SELECT string_agg(source, E';\n') FROM called);
 END $$;
 
@@ -119,11 +121,15 @@ END;
 -- A relation and those that using it reaches: through views, children and, for a write, cascading foreign keys.
 CREATE FUNCTION howdah.reached(relation oid, writing boolean) RETURNS oid[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    IF NOT EXISTS (SELECT FROM pg_class WHERE oid = relation AND (relhasrules OR relhassubclass OR writing AND relhastriggers)) THEN
+        RETURN ARRAY[relation];
+    END IF;
     RETURN ARRAY(
         WITH RECURSIVE reached (oid) AS (
             SELECT relation
             UNION
-            SELECT next.oid FROM reached r JOIN pg_class c ON c.oid = r.oid, LATERAL (
+            SELECT next.oid FROM reached r, LATERAL (
+                SELECT oid, relkind, relhasrules, relhassubclass FROM pg_class WHERE oid = r.oid OFFSET 0) c, LATERAL (
                 SELECT named FROM howdah.named_by_rules(c.oid) named
                 WHERE c.relkind = 'v' OR (writing AND c.relhasrules AND c.relkind <> 'm')
                 UNION ALL

@@ -136,17 +136,20 @@ RETURN NOT EXISTS (SELECT FROM unnest(below) other, howdah.named_by_rules(other)
 CREATE FUNCTION howdah.surroundings(relations oid[], source text, callees oid[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     states text := (SELECT string_agg(howdah.relation_state(r), ',' ORDER BY r) FROM unnest(relations) r);
+    called name[];
 BEGIN
     IF NOT EXISTS (SELECT FROM howdah.declarations) THEN
         RETURN md5(states);
     END IF;
     callees := callees || howdah.called_by('pg_rewrite', ARRAY(SELECT oid FROM pg_rewrite WHERE ev_class = ANY (relations)))
                        || howdah.called_by('pg_attrdef', ARRAY(SELECT oid FROM pg_attrdef WHERE adrelid = ANY (relations)));
+    called := ARRAY(SELECT proname FROM pg_proc WHERE oid = ANY (callees));
     RETURN md5(concat(states, (
         SELECT string_agg(concat(o.oid, o.oid::regprocedure, howdah.local_result('function', o.oid) - 'text'), ',' ORDER BY p.oid, o.oid)
-        FROM howdah.declarations d JOIN pg_proc p ON p.oid = d.function JOIN pg_proc o ON o.proname = p.proname
-        WHERE NOT howdah.is_hidden(o.pronamespace::regnamespace::text)
-          AND (howdah.may_name(source, p.proname) OR p.proname IN (SELECT proname FROM pg_proc WHERE oid = ANY (callees))))));
+        FROM howdah.declarations d, LATERAL (SELECT oid, proname FROM pg_proc WHERE oid = d.function OFFSET 0) p,
+             LATERAL (SELECT oid, pronamespace FROM pg_proc
+                      WHERE proname = p.proname AND (howdah.may_name(source, p.proname) OR p.proname = ANY (called)) OFFSET 0) o
+        WHERE NOT howdah.is_hidden(o.pronamespace::regnamespace::text))));
 END $$;
 
 CREATE FUNCTION howdah.may_name(source text, name name) RETURNS boolean LANGUAGE sql IMMUTABLE
