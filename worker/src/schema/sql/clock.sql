@@ -86,7 +86,8 @@ BEGIN
 END $$;
 
 -- For text that is about to be run, of which the coordinator could not know that it reads the time. DDL stays as it is.
-CREATE FUNCTION howdah.on_transactions_clock(source text) RETURNS text LANGUAGE plpgsql STABLE PARALLEL SAFE AS $$
+CREATE FUNCTION howdah.on_transactions_clock(source text) RETURNS text
+LANGUAGE plpgsql STABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     shared text := howdah.with_shared_clock(source);
 BEGIN

@@ -71,7 +71,8 @@ GRANT SELECT ON howdah.given_views TO PUBLIC;
 CREATE TABLE howdah.unfiltered_views (relation oid NOT NULL);
 GRANT SELECT ON howdah.unfiltered_views TO PUBLIC;
 
-CREATE FUNCTION howdah.check_views_filtered(source text) RETURNS void LANGUAGE plpgsql STABLE PARALLEL SAFE AS $$
+CREATE FUNCTION howdah.check_views_filtered(source text) RETURNS void
+LANGUAGE plpgsql STABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM howdah.refuse(format('SQL that is passed to a function cannot use view "%s", which needs a catalog itself', view),
                           'Make the view do without the catalog''s system columns, key and row type.')
