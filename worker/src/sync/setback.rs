@@ -75,6 +75,7 @@ impl From<Status> for Setback {
         match status.code() {
             Code::NotFound => Setback::Gap(message),
             Code::FailedPrecondition => Setback::Fault(message),
+            Code::Unimplemented => Setback::Passing("its source is not its group's primary".into()),
             _ => Setback::Passing(message),
         }
     }

@@ -34,8 +34,12 @@ const MOST_PATIENCE: Duration = Duration::from_secs(10);
 const MOST_WIDE_PATIENCE: Duration = Duration::from_secs(60);
 /// Clients get this many times as long as an attempt took before the next one.
 const REST: u32 = 2;
+/// An attempt that meets an outage can take long, but not for the clients' sake.
+const MOST_REST_AFTER_TROUBLE: Duration = Duration::from_secs(2);
 
 pub enum Failure {
+    /// Clients' transactions were in the way.
+    Busy(String),
     Passing(String),
     Lasting(String),
 }
@@ -52,7 +56,10 @@ impl From<SqlError> for Failure {
 
 impl From<tonic::Status> for Failure {
     fn from(status: tonic::Status) -> Self {
-        Failure::Passing(status.message().into())
+        match status.code() {
+            tonic::Code::Aborted => Failure::Busy(status.message().into()),
+            _ => Failure::Passing(status.message().into()),
+        }
     }
 }
 
@@ -87,7 +94,7 @@ impl Attempts {
             let began = Instant::now();
             let outcome = attempt(coordinator, &transfer, &ends, trying).await;
             let took = began.elapsed();
-            if let Err(Failure::Passing(cause)) = &outcome {
+            if let Err(Failure::Busy(cause) | Failure::Passing(cause)) = &outcome {
                 tracing::debug!(transfer = %transfer.id(), ?took, cause, "did not cut over");
             }
             // Clients that were held back go first.
@@ -96,7 +103,8 @@ impl Attempts {
             (outcome, took)
         });
         let (outcome, took) = attempt.await.map_err(anyhow::Error::from)?;
-        sleep((took * REST).max(LEAST_PATIENCE)).await;
+        let most = if matches!(outcome, Err(Failure::Busy(_))) { Duration::MAX } else { MOST_REST_AFTER_TROUBLE };
+        sleep((took * REST).clamp(LEAST_PATIENCE, most)).await;
         outcome
     }
 }
