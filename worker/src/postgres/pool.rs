@@ -221,7 +221,10 @@ impl Pool {
             PrepareError::Failed(_) => AcquireError::Unavailable(error.to_string()),
         })?;
         let connection = Connection::open(&self.socket_path, &opening.login).await.map_err(|error| match error {
-            ConnectionError::Postgres(error) if !error.code().starts_with("57") => {
+            // These are the server's own trouble, such as a shutdown or a full disk.
+            ConnectionError::Postgres(error)
+                if !["57", "58", "XX"].iter().any(|class| error.code().starts_with(class)) =>
+            {
                 AcquireError::Refused(error.with_severity("ERROR"))
             }
             error => AcquireError::Unavailable(format!("cannot connect to PostgreSQL: {error}")),

@@ -1,6 +1,8 @@
 //! What can stop a replica, sorted by what is to be done about it.
 
 use crate::postgres::connection::ConnectionError;
+use howdah_common::error::field;
+use tokio_postgres::error::Severity;
 use tonic::{Code, Status};
 
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +44,8 @@ impl Setback {
 impl From<tokio_postgres::Error> for Setback {
     fn from(error: tokio_postgres::Error) -> Self {
         match error.as_db_error() {
+            // Whatever its code, it is about the server. A full disk can refuse a connection with an internal error.
+            Some(error) if error.parsed_severity() != Some(Severity::Error) => Setback::Passing(error.message().into()),
             Some(error) => Setback::of_postgres(error.code().code(), error.message()),
             None => Setback::Passing(error.to_string()),
         }
@@ -51,6 +55,9 @@ impl From<tokio_postgres::Error> for Setback {
 impl From<ConnectionError> for Setback {
     fn from(error: ConnectionError) -> Self {
         match error {
+            ConnectionError::Postgres(error) if error.get(field::SEVERITY_UNTRANSLATED) != Some("ERROR") => {
+                Setback::Passing(error.message().into())
+            }
             ConnectionError::Postgres(error) => Setback::of_postgres(error.code(), error.message()),
             ConnectionError::Io(error) => Setback::Passing(error.to_string()),
         }
@@ -89,5 +96,17 @@ impl From<Setback> for Status {
             Setback::Fault(_) => Code::FailedPrecondition,
         };
         Status::new(code, setback.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use howdah_common::error::Diagnostic;
+
+    #[test]
+    fn an_error_that_ends_the_connection_is_no_fault_of_the_copy() {
+        let of = |severity| Setback::from(ConnectionError::Postgres(Diagnostic::new(severity, "XX000", "no room")));
+        assert!(matches!((of("FATAL"), of("ERROR")), (Setback::Passing(_), Setback::Fault(_))));
     }
 }
