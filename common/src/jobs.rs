@@ -145,6 +145,10 @@ impl Job {
 }
 
 impl Jobs {
+    pub fn is_pending(&self, transfer: ShardId) -> bool {
+        self.pending().any(|pending| pending.id() == transfer)
+    }
+
     pub fn pending(&self) -> impl Iterator<Item = &Transfer> {
         self.all.values().flat_map(|job| &job.transfers).filter(|transfer| transfer.is_pending())
     }

@@ -87,6 +87,14 @@ impl Coordinator {
         settled.get_or_insert(Settled { version, committed, views: None });
     }
 
+    /// A catalog with every schema change that has committed at home.
+    pub async fn settled_catalog(&self) -> SqlResult<Arc<Catalog>> {
+        if let Some(pending) = &self.catalog.refresh().await?.pending {
+            self.await_settlement(pending).await?;
+        }
+        Ok(self.catalog.current())
+    }
+
     /// Waits for a pending change to end, and ends it if its own coordinator does not.
     pub async fn await_settlement(&self, pending: &PendingChange) -> SqlResult<()> {
         let is_settled = |catalog: &Arc<Catalog>| catalog.schema_version >= pending.version;

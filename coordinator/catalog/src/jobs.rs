@@ -2,7 +2,7 @@
 
 use crate::CatalogNode;
 use crate::state::{self, Applied, MAX_SHARD_COUNT, Outcome, Rejected, State};
-use howdah_common::catalog::{Catalog, Shard};
+use howdah_common::catalog::{Catalog, Change, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{GroupId, JobId, ShardId};
 use howdah_common::jobs::{Goal, Job, Order, Pace, Piece, Transfer, TransferState};
@@ -47,6 +47,8 @@ pub enum JobRejected {
     AlreadyThere(GroupId),
     #[error("worker group {0} holds no replica of the shard")]
     NoReplica(GroupId),
+    #[error("its job has been stopped")]
+    Stopped,
     #[error("another job is already moving these rows")]
     Busy,
     #[error("only a shard of a hash-distributed table can be split")]
@@ -60,7 +62,7 @@ pub enum JobRejected {
 impl JobRejected {
     pub fn state(&self) -> SqlState {
         match self {
-            JobRejected::Busy => SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            JobRejected::Busy | JobRejected::Stopped => SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
             JobRejected::NoJob(_)
             | JobRejected::NoShard
             | JobRejected::NoGroup(_)
@@ -70,6 +72,14 @@ impl JobRejected {
             | JobRejected::SplitPoints
             | JobRejected::Pace => SqlState::INVALID_PARAMETER_VALUE,
         }
+    }
+}
+
+/// A cut-over may have been waiting for its pause when its job was stopped.
+pub fn check(catalog: &Catalog, change: &Change) -> Result<(), JobRejected> {
+    match change {
+        Change::CutOver(transfer) if !catalog.jobs.is_pending(transfer.id()) => Err(JobRejected::Stopped),
+        _ => Ok(()),
     }
 }
 
@@ -195,7 +205,7 @@ fn resulting_shards(catalog: &Catalog, order: &Order) -> Result<Vec<Shard>, Reje
 mod tests {
     use super::*;
     use crate::state::Request;
-    use howdah_common::catalog::{Change, Colocation};
+    use howdah_common::catalog::Colocation;
     use howdah_common::ids::{ColocationId, DatabaseId};
 
     const DATABASE: DatabaseId = DatabaseId(5);
@@ -241,5 +251,15 @@ mod tests {
         state.catalog_mut().apply(&Change::CutOver(transfer));
         assert_eq!(ids(&state), [1, 3, 4]);
         assert!(state.catalog.jobs.all[&JobId(1)].is_finished());
+    }
+
+    #[test]
+    fn a_stopped_transfer_cannot_cut_over() {
+        let mut state = state();
+        split(&mut state, &[(0, 5), (6, i32::MAX)]).unwrap();
+        let changes = vec![Change::CutOver(state.catalog.jobs.pending().next().unwrap().clone())];
+        state.apply(Request { id: rand::random(), command: state::Command::Jobs(Command::Stop(JobId(1))) }).unwrap();
+        let command = state::Command::Propose { prepared_name: "late".into(), changes };
+        assert_eq!(state.apply(Request { id: rand::random(), command }), Err(JobRejected::Stopped.into()));
     }
 }

@@ -274,6 +274,7 @@ impl State {
             Some(pending) => Err(Rejected::Pending(pending.clone())),
             None => {
                 changes.iter().try_for_each(|change| roster::check(&self.catalog, change))?;
+                changes.iter().try_for_each(|change| crate::jobs::check(&self.catalog, change))?;
                 let version = SchemaVersion(self.catalog.schema_version.0 + 1);
                 self.catalog_mut().pending = Some(PendingChange { version, prepared_name, changes });
                 Ok(version)

@@ -115,6 +115,9 @@ pub async fn see_through(executor: &mut Executor, job: JobId) -> SqlResult<()> {
     let outcome = executor.unless_interrupted(coordinator.await_job(job)).await;
     if outcome.as_ref().is_err_and(|error| error.is(SqlState::QUERY_CANCELED)) {
         coordinator.stop_job(job).await?;
+        // Its last cut-over may have been committing, and then the cancel has come too late.
+        coordinator.settled_catalog().await?;
+        return coordinator.await_job(job).await.or(outcome).map(drop);
     }
     outcome.map(drop)
 }

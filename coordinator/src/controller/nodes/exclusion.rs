@@ -66,7 +66,7 @@ impl Exclusion {
     }
 
     pub async fn commit(mut self, change: RosterChange) -> SqlResult<()> {
-        settled(self.executor.coordinator()).await?;
+        self.executor.coordinator().settled_catalog().await?;
         self.begin();
         if let RosterChange::Release { group } = change {
             self.executor.leave_out(group);
@@ -79,12 +79,4 @@ impl Exclusion {
         self.executor.begin_regardless();
         self.executor.transaction.open_implicitly();
     }
-}
-
-/// A catalog with every schema change that has committed at home.
-pub async fn settled(coordinator: &Coordinator) -> SqlResult<Arc<howdah_common::catalog::Catalog>> {
-    if let Some(pending) = &coordinator.catalog.refresh().await?.pending {
-        coordinator.await_settlement(pending).await?;
-    }
-    Ok(coordinator.catalog.current())
 }

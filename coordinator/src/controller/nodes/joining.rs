@@ -3,7 +3,7 @@
 //! The schema is first copied while DDL goes on, and thrown away if there was any. Only then is DDL made to wait for a
 //! second copy. Writes to reference tables wait just while the last changes are fetched.
 
-use super::exclusion::{Excluded, Exclusion, settled};
+use super::exclusion::{Excluded, Exclusion};
 use super::{address, patient_client, said, settling};
 use crate::Coordinator;
 use howdah_catalog::RosterCommand;
@@ -66,7 +66,7 @@ impl Candidate {
         };
         self.last_seen = Instant::now();
         // DDL makes a copy fail in many ways.
-        let now = settled(coordinator).await.ok().map(|catalog| catalog.plan_version);
+        let now = coordinator.settled_catalog().await.ok().map(|catalog| catalog.plan_version);
         self.was_overtaken = version.zip(now).is_some_and(|(then, now)| then != now);
         match outcome {
             Ok(true) => {
@@ -97,7 +97,7 @@ async fn attempt(
 ) -> SqlResult<bool> {
     let mut exclusion = Exclusion::new(coordinator).await?;
     while holds_ddl && !exclusion.try_to_exclude(Excluded::Ddl).await? {}
-    let catalog = settled(coordinator).await?;
+    let catalog = coordinator.settled_catalog().await?;
     let Some(Standing::Joining(join)) = catalog.standing(group) else { return Ok(catalog.is_serving(group)) };
     let (attempt, version) = (join.attempt + 1, *copied.insert(catalog.plan_version));
     let is_current = |now: &Catalog| now.plan_version == version;
@@ -114,7 +114,7 @@ async fn attempt(
         worker.catch_up(order.clone()).await.map_err(said)?;
         failpoint::reach("coordinator-after-copy");
         let is_excluding = exclusion.try_to_exclude(Excluded::DdlAndReferenceWrites).await?;
-        if !is_current(&*settled(coordinator).await?) {
+        if !is_current(&*coordinator.settled_catalog().await?) {
             return Ok(false);
         } else if is_excluding {
             break;

@@ -117,13 +117,16 @@ async fn attempt(
     trying: Option<Duration>,
 ) -> Result<(), Failure> {
     let catalog = coordinator.view();
-    if !catalog.jobs.pending().any(|pending| pending.id() == transfer.id()) {
+    if !catalog.jobs.is_pending(transfer.id()) {
         return Ok(());
     }
     let shards = ends.shard.map_or(u64::MAX, |shard| shard_bit(shard.id.0));
     let mut pause = Pause::open(&coordinator, transfer.order.database, shards).await;
     if let Some(trying) = trying {
-        pause.hold(Hold::Wide, trying.min(MOST_WIDE_PATIENCE)).await?;
+        tokio::select! {
+            held = pause.hold(Hold::Wide, trying.min(MOST_WIDE_PATIENCE)) => held?,
+            _ = coordinator.catalog_when(|now| !now.jobs.is_pending(transfer.id())) => return Ok(()),
+        }
     }
 
     // Whatever can be done before the pause of all statements is.

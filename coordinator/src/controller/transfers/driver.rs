@@ -81,7 +81,7 @@ impl Driver {
     async fn advance(&mut self) -> anyhow::Result<()> {
         let catalog = self.coordinator.view();
         // After its cut-over it would take its new place for its source.
-        if self.transfer.is_pending() && !catalog.jobs.pending().any(|pending| pending.id() == self.transfer.id()) {
+        if self.transfer.is_pending() && !catalog.jobs.is_pending(self.transfer.id()) {
             return Ok(());
         }
         let Some(mut ends) = self.ends(&catalog) else {
