@@ -3,6 +3,7 @@
 use super::route::{Place, Placed, Routed};
 use super::{Executor, faults};
 use futures::{FutureExt, TryFutureExt};
+use howdah_common::catalog::Catalog;
 use howdah_common::error::{Diagnostic, SqlError, SqlResult, SqlState};
 use howdah_common::frame::backend;
 use howdah_proto::tasks::shard_bit;
@@ -81,6 +82,17 @@ impl Executor {
         let timed_out = |_| SqlError::raised(SqlState::LOCK_NOT_AVAILABLE, "canceling statement due to lock timeout");
         let patience = self.settings.lock_timeout().unwrap_or(Duration::MAX);
         self.unless_interrupted(timeout(patience, lifted).map_err(timed_out)).await
+    }
+
+    /// A task of a coordinator that has missed a pause finds no table, though the table is there.
+    pub async fn unless_shard_moved(&mut self, error: SqlError) -> SqlError {
+        if !self.was_overtaken() || !error.is(SqlState::UNDEFINED_TABLE) {
+            return error;
+        }
+        let cut_overs = |catalog: &Catalog| catalog.database(self.database).cut_overs;
+        let caught_up = self.coordinator.reach(self.newest_version).await;
+        let has_moved = caught_up.is_err() || cut_overs(&self.coordinator.view()) > cut_overs(&self.planned);
+        if has_moved { faults::overtaken() } else { error }
     }
 
     pub fn was_displaced(&self) -> bool {

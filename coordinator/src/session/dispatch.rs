@@ -18,6 +18,8 @@ use std::sync::Arc;
 
 /// After this many tries a statement has seen every schema change from before it arrived, and goes ahead.
 const CHECKED_TRIES: usize = 3;
+/// An unchecked try can still find a shard gone. The error may also be the statement's own, so there is an end.
+const MOST_TRIES: usize = 8;
 
 pub struct Portal {
     pub prepared: Arc<Prepared>,
@@ -99,10 +101,11 @@ impl Session {
         // A read and DDL can take a table's locks in different orders of groups, where one PostgreSQL has just one lock.
         let gave_way = tries.was_blank && executor.has_only_read() && error.is(SqlState::DEADLOCK_DETECTED);
         let was_displaced = executor.was_displaced();
-        let is_stale = executor.was_overtaken() && (was_refused || met_change) && tries.count <= CHECKED_TRIES;
+        let is_stale = executor.was_overtaken()
+            && (was_refused && tries.count <= CHECKED_TRIES || met_change && tries.count < MOST_TRIES);
         let lost_primary = tries.was_blank && tries.count <= CHECKED_TRIES && executor.may_outlive_primary(&error);
         if !(gave_way || was_displaced || is_stale || lost_primary) {
-            return Err(error);
+            return Err(executor.unless_shard_moved(error).await);
         }
         if tries.was_blank {
             executor.roll_back().await;
