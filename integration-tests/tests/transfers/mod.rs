@@ -3,21 +3,22 @@
 mod replicas;
 
 use crate::check::assert_sound;
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use howdah_integration_tests::faults::await_tidiness;
 use howdah_integration_tests::load::{Load, Workload};
 use howdah_integration_tests::workloads::{Bank, Business, Moves};
 use howdah_integration_tests::{Answer, Cluster, ClusterOptions, Comparison, Connection, Protocol, Twins, eventually};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::JoinHandle;
 
-/// The arguments by which the functions name the shard of a key, its worker and the other one.
+/// The arguments by which the functions name the shard of a key, its worker and another.
 async fn arguments(session: &mut Connection, table: &str, key: i32) -> String {
     let sql = format!(
         "SELECT format('%s, %L, %s, %L, %s', shardid, s.nodename, s.nodeport, n.nodename, n.nodeport)
          FROM pg_dist_shard_placement s, pg_dist_node n
-         WHERE shardid = get_shard_id_for_distribution_column('{table}', {key}) AND n.nodeport <> s.nodeport"
+         WHERE shardid = get_shard_id_for_distribution_column('{table}', {key}) AND n.nodeport <> s.nodeport LIMIT 1"
     );
     session.value(&sql).await
 }
@@ -100,7 +101,12 @@ async fn every_kind_of_table_keeps_its_rows_and_rules() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn clients_of_every_coordinator_see_no_error() {
-    let cluster = Cluster::start_with(ClusterOptions { workers: 3, coordinators: 3, ..Default::default() }).await;
+    let scratch = tempfile::tempdir().unwrap();
+    let trap = scratch.path().join("trap");
+    let failpoint = format!("coordinator-cut-over-before-commit=return({})", trap.display());
+    let environment = vec![("FAILPOINTS".into(), failpoint)];
+    let cluster =
+        Cluster::start_with(ClusterOptions { workers: 3, coordinators: 3, environment, ..Default::default() }).await;
     // None of these conflicts with another in a way that fails.
     let business =
         vec![Business::Transfer, Business::Transfer, Business::TotalByItself, Business::TotalInRepeatableRead];
@@ -115,7 +121,47 @@ async fn clients_of_every_coordinator_see_no_error() {
     let errors = clients.records().into_iter().flat_map(|record| record.errors.into_keys());
     assert_eq!(errors.collect::<Vec<_>>(), [""; 0]);
     assert_eq!([clients.violations(), movers.violations(), bank.check(&cluster).await].concat(), [""; 0]);
+    a_missed_pause_gives_no_wrong_error(&cluster, &trap).await;
     await_tidiness(&cluster).await;
+}
+
+/// Two reads wait for the cut-over's lock, and then find the shard gone.
+async fn a_missed_pause_gives_no_wrong_error(cluster: &Cluster, trap: &Path) {
+    let (present, absent) = (["coordinator-1", "coordinator-2"], "coordinator-3");
+    let open = async |name| Connection::open(cluster.process(name).sql_url.as_ref().unwrap()).await.unwrap();
+    let (mut mover, mut alone, mut in_block) = (open(present[0]).await, open(absent).await, open(absent).await);
+    let read = "SELECT count(*) FROM accounts WHERE id = 1";
+    alone.execute(read).await;
+    in_block.execute("BEGIN").await;
+    let call = format!("SELECT citus_move_shard_placement({})", arguments(&mut mover, "accounts", 1).await);
+
+    let mut behind = Vec::new();
+    for worker in cluster.worker_names() {
+        behind.push(cluster.await_postgres(&worker).await);
+    }
+
+    std::fs::write(trap, present.map(|name| cluster.process(name).pid.to_string()).join("\n")).unwrap();
+    cluster.pause(absent);
+    let moving = tokio::spawn(async move { mover.execute(&call).await });
+    let find_leader = async || present.into_iter().find(|name| cluster.is_paused(name)).context("none has stopped");
+    let leader = eventually("the cut-over is about to commit", find_leader).await;
+    cluster.resume(absent);
+    let commit = async {
+        eventually("both reads wait", async || {
+            let mut waiting = 0;
+            for worker in &mut behind {
+                let sql = "SELECT FROM pg_stat_activity WHERE wait_event = 'relation' AND query LIKE 'SELECT count%'";
+                waiting += worker.try_execute(sql).await?.rows.len();
+            }
+            ensure!(waiting == 2, "{waiting} do");
+            Ok(())
+        })
+        .await;
+        cluster.resume(leader);
+    };
+    let (count, failure, ()) = tokio::join!(alone.value(read), in_block.error(read), commit);
+    assert_eq!((&*count, &*failure.code), ("1", "40001"));
+    moving.await.unwrap();
 }
 
 #[tokio::test]
