@@ -88,6 +88,12 @@ async fn a_worker_joins_with_everything_in_spite_of_crashes_and_leaves_again() {
     assert_eq!(session.execute(STANDINGS).await.lines(), ["1 t t", "2 t t", "3 f t"]);
     assert_eq!(session.value("SELECT count(*) FROM citus_get_active_worker_nodes()").await, "2");
     session.execute("DROP TABLE meanwhile").await;
+    // So PostgreSQL leaves a database whose drop was cut short.
+    let invalidate = "UPDATE pg_database SET datconnlimit = -2 WHERE datname = 'postgres'";
+    assert_eq!(
+        cluster.connect_behind("worker-3", "template1").await.unwrap().execute(invalidate).await.tags,
+        ["UPDATE 1"]
+    );
     cluster.kill("worker-3").await;
     cluster.restart("worker-3").await;
     cluster.await_pause("coordinator-1").await;

@@ -94,8 +94,10 @@ impl Admin {
 
     /// For what all databases share. Users may drop `postgres`, and PostgreSQL's own tools then do the same.
     pub async fn connect_anywhere(&self) -> Result<AdminClient<'_>, tokio_postgres::Error> {
+        // The second is for one that allows no connections, or whose drop was cut short.
+        let unusable = [SqlState::INVALID_CATALOG_NAME, SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE];
         match self.connect(FIRST_DATABASE).await {
-            Err(error) if error.code() == Some(&SqlState::INVALID_CATALOG_NAME) => {
+            Err(error) if error.code().is_some_and(|code| unusable.contains(code)) => {
                 Ok(self.connect("template1").await?.once())
             }
             outcome => outcome,
@@ -141,7 +143,8 @@ impl Admin {
 
     pub async fn list_databases(&self) -> Result<Vec<DatabaseActivity>, tokio_postgres::Error> {
         let query = "SELECT oid, datname::text, pg_stat_get_db_tuples_inserted(oid) \
-            + pg_stat_get_db_tuples_updated(oid) + pg_stat_get_db_tuples_deleted(oid) FROM pg_database WHERE datallowconn";
+            + pg_stat_get_db_tuples_updated(oid) + pg_stat_get_db_tuples_deleted(oid) FROM pg_database \
+            WHERE datallowconn AND datconnlimit <> -2";
         let rows = self.connect_anywhere().await?.query_typed(query, &[]).await?.into_iter();
         Ok(rows
             .map(|row| DatabaseActivity { id: row.get(0), name: row.get(1), writes: row.get::<_, i64>(2) as u64 })
