@@ -21,7 +21,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use tokio::time::sleep;
@@ -63,6 +63,9 @@ pub fn slow_commits(delay: Duration, failpoints: &str) -> ClusterOptions {
 impl Trial {
     /// Runs `test` on a new trial.
     pub fn conduct(seed: u64, equipment: Equipment, test: impl AsyncFnOnce(Trial) + Send) {
+        // Each keeps two cores busy. Side by side they would miss their deadlines for want of CPU alone.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let run = |scratch| {
             let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
             runtime
