@@ -34,12 +34,10 @@ const MOST_PATIENCE: Duration = Duration::from_secs(10);
 const MOST_WIDE_PATIENCE: Duration = Duration::from_secs(60);
 /// Clients get this many times as long as an attempt took before the next one.
 const REST: u32 = 2;
-/// An attempt that meets an outage can take long, but not for the clients' sake.
-const MOST_REST_AFTER_TROUBLE: Duration = Duration::from_secs(2);
+/// Beyond its patience and this, an attempt has waited for an outage or for long statements, which earns no rest.
+const CLOSED_TIME: Duration = Duration::from_secs(1);
 
 pub enum Failure {
-    /// Clients' transactions were in the way.
-    Busy(String),
     Passing(String),
     Lasting(String),
 }
@@ -56,10 +54,7 @@ impl From<SqlError> for Failure {
 
 impl From<tonic::Status> for Failure {
     fn from(status: tonic::Status) -> Self {
-        match status.code() {
-            tonic::Code::Aborted => Failure::Busy(status.message().into()),
-            _ => Failure::Passing(status.message().into()),
-        }
+        Failure::Passing(status.message().into())
     }
 }
 
@@ -94,7 +89,7 @@ impl Attempts {
             let began = Instant::now();
             let outcome = attempt(coordinator, &transfer, &ends, trying).await;
             let took = began.elapsed();
-            if let Err(Failure::Busy(cause) | Failure::Passing(cause)) = &outcome {
+            if let Err(Failure::Passing(cause)) = &outcome {
                 tracing::debug!(transfer = %transfer.id(), ?took, cause, "did not cut over");
             }
             // Clients that were held back go first.
@@ -103,10 +98,13 @@ impl Attempts {
             (outcome, took)
         });
         let (outcome, took) = attempt.await.map_err(anyhow::Error::from)?;
-        let most = if matches!(outcome, Err(Failure::Busy(_))) { Duration::MAX } else { MOST_REST_AFTER_TROUBLE };
-        sleep((took * REST).clamp(LEAST_PATIENCE, most)).await;
+        sleep((took.min(patience(trying) + CLOSED_TIME) * REST).max(LEAST_PATIENCE)).await;
         outcome
     }
+}
+
+fn patience(trying: Option<Duration>) -> Duration {
+    (trying.unwrap_or_default() / 10).clamp(LEAST_PATIENCE, MOST_PATIENCE)
 }
 
 /// `trying` is the time since the first attempt, unless this is it.
@@ -146,7 +144,7 @@ async fn attempt(
     let greet = Call::internal("SELECT howdah.rehearse_cut_over()");
     executor.call_each(executor.groups().into_iter().map(|group| (group, greet.clone())).collect()).await?;
 
-    pause.hold(Hold::All, (trying.unwrap_or_default() / 10).clamp(LEAST_PATIENCE, MOST_PATIENCE)).await?;
+    pause.hold(Hold::All, patience(trying)).await?;
     let paused = Instant::now();
     failpoint::reach("coordinator-cut-over-after-pause");
 

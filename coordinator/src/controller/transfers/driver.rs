@@ -106,7 +106,7 @@ impl Driver {
             Step::Wait => Ok(()),
             Step::End(state) => self.end(state).await,
             Step::CutOver => match self.attempts.make(&self.coordinator, &self.transfer, ends).await {
-                Err(cut_over::Failure::Busy(cause) | cut_over::Failure::Passing(cause)) => {
+                Err(cut_over::Failure::Passing(cause)) => {
                     self.hold_up = cause;
                     Ok(())
                 }
