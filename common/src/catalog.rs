@@ -142,6 +142,11 @@ pub fn only_rearrange(changes: &[Change]) -> bool {
 }
 
 impl Catalog {
+    /// How many a database has had.
+    pub fn cut_overs(&self, database: DatabaseId) -> u64 {
+        self.databases.get(&database).map_or(0, |it| it.cut_overs)
+    }
+
     pub fn database(&self, id: DatabaseId) -> Arc<Database> {
         self.databases.get(&id).cloned().unwrap_or_default()
     }

@@ -3,7 +3,6 @@
 use super::route::{Place, Placed, Routed};
 use super::{Executor, faults};
 use futures::{FutureExt, TryFutureExt};
-use howdah_common::catalog::Catalog;
 use howdah_common::error::{Diagnostic, SqlError, SqlResult, SqlState};
 use howdah_common::frame::backend;
 use howdah_proto::tasks::shard_bit;
@@ -89,9 +88,9 @@ impl Executor {
         if !self.was_overtaken() || !error.is(SqlState::UNDEFINED_TABLE) {
             return error;
         }
-        let cut_overs = |catalog: &Catalog| catalog.database(self.database).cut_overs;
-        let caught_up = self.coordinator.reach(self.newest_version).await;
-        let has_moved = caught_up.is_err() || cut_overs(&self.coordinator.view()) > cut_overs(&self.planned);
+        let caught_up = self.catch_up().await;
+        let has_moved = caught_up.is_err()
+            || self.coordinator.view().cut_overs(self.database) > self.planned.cut_overs(self.database);
         if has_moved { faults::overtaken() } else { error }
     }
 

@@ -4,7 +4,7 @@ use super::render::Renderer;
 use super::skipping::Skipped;
 use super::stages::Staged;
 use super::{Execution, Executor, Formats, Origin, Work};
-use howdah_common::catalog::{Catalog, Colocation, Shard};
+use howdah_common::catalog::{Colocation, Shard};
 use howdah_common::error::{SqlError, SqlResult, SqlState};
 use howdah_common::ids::{ColocationId, GroupId};
 use howdah_common::jobs::Piece;
@@ -277,9 +277,13 @@ impl Executor {
     }
 
     pub fn colocation(&self, id: ColocationId) -> SqlResult<Arc<Colocation>> {
-        let cut_overs = |catalog: &Catalog| catalog.databases.get(&self.database).map_or(0, |it| it.cut_overs);
         // Only a coordinator that has missed a pause gets here.
-        if self.transaction.snapshot.as_ref().is_some_and(|then| cut_overs(then) < cut_overs(&self.planned)) {
+        if self
+            .transaction
+            .snapshot
+            .as_ref()
+            .is_some_and(|then| then.cut_overs(self.database) < self.planned.cut_overs(self.database))
+        {
             return Err(super::faults::overtaken());
         }
         let found =

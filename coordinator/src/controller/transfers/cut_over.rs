@@ -141,8 +141,8 @@ async fn attempt(
     executor.transaction.open_implicitly();
     executor.hold_groups(Call::internal("SELECT howdah.hold_groups($1)").bind(ends.shard.is_none())).await?;
     // A schema change needs every group, and their connections may have yet to be opened.
-    let greet = Call::internal("SELECT howdah.rehearse_cut_over()");
-    executor.call_each(executor.groups().into_iter().map(|group| (group, greet.clone())).collect()).await?;
+    let rehearse = Call::internal("SELECT howdah.rehearse_cut_over()");
+    executor.call_each(executor.groups().into_iter().map(|group| (group, rehearse.clone())).collect()).await?;
 
     pause.hold(Hold::All, patience(trying)).await?;
     let paused = Instant::now();
