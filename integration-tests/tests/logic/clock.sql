@@ -60,6 +60,7 @@ CREATE FUNCTION time_of(query text) RETURNS timestamptz LANGUAGE plpgsql AS $$ D
     EXECUTE query INTO t; RETURN t; END $$;
 UPDATE stamped SET note = '' RETURNING k, time_of('SELECT now()') = changed, time_of('SELECT CURRENT_TIMESTAMP') = changed;
 SELECT time_of('SELECT now()') = now();
+UPDATE stamped SET note = time_of('DO $$ BEGIN PERFORM now(); END $$; SELECT NULL'); -- refused
 
 -- Policies and views.
 CREATE ROLE timekeeper;

@@ -85,17 +85,19 @@ BEGIN
     RETURN source;
 END $$;
 
--- For text that is about to be run, of which the coordinator could not know that it reads the time. DDL stays as it is.
+-- For text that is about to be run, of which the coordinator could not know that it reads the time. DDL would store the
+-- change, so it runs as it is or not at all.
 CREATE FUNCTION howdah.on_transactions_clock(source text) RETURNS text
 LANGUAGE plpgsql STABLE PARALLEL SAFE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     shared text := howdah.with_shared_clock(source);
+    is_ddl boolean := source ~* '(^|;)\s*(create|alter|do)\M';
 BEGIN
-    IF shared = source OR source ~* '(^|;)\s*(create|alter|do)\M' THEN
+    IF shared = source AND NOT is_ddl THEN
         RETURN source;
-    ELSIF current_setting('howdah.clock', true) <> '' THEN
+    ELSIF current_setting('howdah.clock', true) <> '' AND NOT is_ddl THEN
         RETURN shared;
-    ELSIF current_setting('howdah.keeps_time', true) = 'false' OR NOT howdah.is_home() AND howdah.has_clock_code() THEN
+    ELSIF current_setting('howdah.keeps_time', true) = 'false' OR NOT is_ddl AND NOT howdah.is_home() AND howdah.has_clock_code() THEN
         PERFORM howdah.refuse('SQL that is passed to a function cannot read the time in this worker group',
                               'Pass the time as a value, or read it in the function''s own code.');
     END IF;
